@@ -1,0 +1,26 @@
+"""Reward models and PPO for language models. Each name is imported on first use, as torch takes seconds."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rlhf.errors import UserError
+
+if TYPE_CHECKING:
+    from rlhf.jobs import train, trainer
+    from rlhf.recipe.loading import load_recipe
+    from rlhf.reward.model import RewardModel
+
+__all__ = ["RewardModel", "UserError", "load_recipe", "train", "trainer"]
+
+_HOMES = {
+    "RewardModel": "rlhf.reward.model",
+    "load_recipe": "rlhf.recipe.loading",
+    "train": "rlhf.jobs",
+    "trainer": "rlhf.jobs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,73 @@
+"""The command line. It imports a command only to run it, so that `--help` answers at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+from rlhf.errors import TrainingDiverged, UserError
+from rlhf.terminal import printable
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rlhf", description="Reward models and PPO for language models.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, epilog=epilog, allow_abbrev=False)
+
+    train = command(
+        "train",
+        "Run a recipe.",
+        "Any key of the recipe can follow, as in --steps=50 --optimizer.lr=1e-5 --rewards.0.weight=2.",
+    )
+    train.add_argument("recipe", help="a YAML file, or a name from `rlhf recipes`")
+    train.add_argument("--print_config", action="store_true", help="print the whole recipe and stop")
+
+    command("recipes", "List the recipes that ship with the package.")
+
+    score = command("score", "Score pairs or completions with a reward model, one JSON line a row.")
+    score.add_argument("model", help="a reward model, or the run that trained it")
+    score.add_argument("file", help="rows with chosen and rejected, or with a completion")
+    score.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="fp32", help="default: fp32")
+
+    generate = command("generate", "Sample from a run's starting and tuned models, side by side.")
+    generate.add_argument("run", help="the folder of a finished policy run")
+    generate.add_argument("--prompt", action="append", required=True, help="may be given more than once")
+    generate.add_argument("--samples", type=_at_least(1), default=3, help="for each prompt (default: 3)")
+    generate.add_argument("--max_new_tokens", type=_at_least(1), help="default: the recipe's")
+    generate.add_argument("--seed", type=_at_least(0), default=0, help="default: 0")
+    return parser
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return number
+
+
+def main(words: list[str] | None = None) -> int:
+    parser = build_parser()
+    known, rest = parser.parse_known_args(words)
+    arguments = vars(known)
+    name = arguments.pop("command")
+    if name == "train":
+        arguments["flags"] = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        import_module(f"rlhf.commands.{name}").run(**arguments)
+    except (UserError, TrainingDiverged) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As with `| head`. Python would complain again when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0

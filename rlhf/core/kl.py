@@ -1,0 +1,47 @@
+"""The two things called "adaptive KL": PPO-Penalty's trust region, and RLHF's leash to a reference."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from rlhf.core.rollout import Rollout
+from rlhf.core.statistics import weighted
+
+
+@dataclass
+class TrustRegion:
+    """Steers the KL that one rollout's updates cover, in nats an action (Schulman et al. 2017)."""
+
+    coefficient: float
+    target: float
+
+    def adapt(self, update_kl: float) -> None:
+        if update_kl < self.target / 1.5:
+            self.coefficient = max(self.coefficient / 2, 1e-4)
+        elif update_kl > self.target * 1.5:
+            self.coefficient = min(self.coefficient * 2, 1e4)
+
+
+@dataclass
+class Leash:
+    """Steers the KL from the reference policy, in nats an episode (Ziegler et al. 2019)."""
+
+    coefficient: float
+    target: float | None
+    horizon: float
+    """In steps."""
+
+    def charge(self, rollout: Rollout) -> Rollout:
+        """Each action's reward loses β·log(π/π_ref)."""
+        return replace(rollout, rewards=rollout.rewards - self.coefficient * log_ratio(rollout))
+
+    def adapt(self, reference_kl: float) -> None:
+        if self.target is not None:
+            error = min(max(reference_kl / self.target - 1, -0.2), 0.2)
+            self.coefficient *= 1 + error / self.horizon
+
+
+def log_ratio(rollout: Rollout) -> Tensor:
+    """[batch, time] log(π/π_ref) of each action, and 0 elsewhere."""
+    assert rollout.reference_log_prob is not None
+    return weighted(rollout.sampler_log_prob - rollout.reference_log_prob, rollout.action_mask)

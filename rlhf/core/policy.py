@@ -1,0 +1,43 @@
+"""All that the learner knows about a policy."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from rlhf.core.rollout import Rollout
+
+KLDirection = Literal["new-old", "old-new"]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a forward pass must return beside `log_prob`."""
+
+    value: bool = False
+    entropy: bool = False
+    kl_to_old: KLDirection | None = None
+    distribution: bool = False
+
+
+@dataclass
+class Outputs:
+    """Each is [batch, time], in fp32, and None unless it was asked for."""
+
+    log_prob: Tensor
+    value: Tensor | None = None
+    entropy: Tensor | None = None
+    kl_to_old: Tensor | None = None
+    distribution: Tensor | None = None
+    """[batch, time, features] Kept in `Rollout.distribution`, it makes this pass the old policy."""
+
+
+class Policy(Protocol):
+    def split(self, rollout: Rollout) -> list[Tensor]:
+        """The row indices of micro-batches that each fit in memory."""
+
+    def mark_old(self) -> None:
+        """Keep whatever `kl_to_old` needs of the present weights, beside `Rollout.distribution`."""
+
+    def __call__(self, batch: Rollout, needs: Needs) -> Outputs:
+        """One forward pass over a micro-batch."""

@@ -1,0 +1,61 @@
+"""What a collector hands to the learner."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class Rollout:
+    """This process's rows of experience. A cell outside `action_mask` may hold anything."""
+
+    data: Any
+    """The collector's own data, which only the policy opens. `data[rows]` selects rows."""
+    places: Tensor
+    """[batch] Each row's place in the batch of all processes."""
+    prompt_ids: Tensor
+    """[batch] Rows with the same id began from the same prompt, on any process."""
+    weights: Tensor
+    """[batch] Each row's weight in statistics and losses. 0 drops it."""
+    lengths: Tensor
+    """[batch] Steps in each row, whether or not the policy acted in them."""
+    action_mask: Tensor
+    """[batch, time] Where the policy acted."""
+    rewards: Tensor
+    """[batch, time]"""
+    ends: Tensor
+    """[batch, time] The last action of an episode, or of the row."""
+    bootstrap: Tensor
+    """[batch, time] The value of the state after an end: 0 if it is terminal."""
+    values: Tensor
+    """[batch, time] The critic's value of the state in which each action was chosen."""
+    sampler_log_prob: Tensor
+    """[batch, time] Each action's log-probability, by the arithmetic that sampled it."""
+    reference_log_prob: Tensor | None = None
+    """[batch, time] The same under the reference policy, if there is one."""
+    log_prob: Tensor | None = None
+    """[batch, time] The same by the learner's arithmetic. The learner fills it in if the collector cannot."""
+    distribution: Tensor | None = None
+    """[batch, time, features] What rebuilds the collecting policy's distribution. Set with `log_prob`."""
+
+    def __post_init__(self) -> None:
+        # A stray dimension would broadcast into a wrong loss without any error.
+        for name in ("rewards", "ends", "bootstrap", "values", "sampler_log_prob"):
+            shape, expected = tuple(getattr(self, name).shape), tuple(self.action_mask.shape)
+            if shape != expected:
+                raise ValueError(f"{name} has shape {shape}, but action_mask has {expected}")
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, rows: Tensor) -> "Rollout":
+        """The rollout of `rows`, a [count] tensor of indices."""
+        columns = (getattr(self, field.name) for field in fields(self))
+        selected: list[Any] = [None if column is None else column[rows] for column in columns]
+        return Rollout(*selected)
+
+    @property
+    def action_weights(self) -> Tensor:
+        """[batch, time] The row's weight where the policy acted, and 0 elsewhere."""
+        return self.action_mask * self.weights[:, None]

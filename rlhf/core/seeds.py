@@ -1,0 +1,10 @@
+"""Random streams are named by [seed, purpose, step, …], so none depends on what ran before it."""
+
+from enum import IntEnum
+
+
+class Purpose(IntEnum):
+    DATA_ORDER = 1
+    SAMPLING = 2
+    MINIBATCHES = 3
+    EVALUATION = 4

@@ -1,0 +1,35 @@
+"""Weighted statistics over all processes. Cells of weight 0 may hold anything, NaN included."""
+
+import torch
+from torch import Tensor
+
+from rlhf.core.distributed import total
+
+
+def weighted(values: Tensor, weights: Tensor) -> Tensor:
+    """values × weights, both of one shape, and exactly 0 where the weight is."""
+    if values.shape != weights.shape:
+        raise ValueError(f"values are {tuple(values.shape)} but their weights are {tuple(weights.shape)}")
+    return torch.where(weights > 0, values, 0) * weights
+
+
+def mean(values: Tensor, weights: Tensor) -> Tensor:
+    """A scalar, which is 0 when nothing has weight."""
+    return total(weighted(values, weights)) / total(weights).clamp(min=1e-12)
+
+
+def variance(values: Tensor, weights: Tensor) -> Tensor:
+    """A scalar: the population variance, so that a single cell gives 0."""
+    return mean((values - mean(values, weights)).square(), weights)
+
+
+def whiten(values: Tensor, weights: Tensor) -> Tensor:
+    """`values` with mean 0 and variance 1, and 0 where the weight is."""
+    standard = (values - mean(values, weights)) * torch.rsqrt(variance(values, weights) + 1e-8)
+    return torch.where(weights > 0, standard, 0)
+
+
+def explained_variance(predictions: Tensor, targets: Tensor, weights: Tensor) -> float:
+    """1 for perfect predictions, and 0 for constant ones or constant targets."""
+    spread, missed = variance(targets, weights), variance(targets - predictions, weights)
+    return float(1 - missed / spread) if spread > 0 else 0.0

@@ -1,0 +1,1 @@
+"""From files to prompts and preference pairs. Nothing here imports torch."""

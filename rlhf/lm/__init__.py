@@ -1,0 +1,1 @@
+"""Tokens as actions: language models on the fast path."""

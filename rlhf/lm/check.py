@@ -1,0 +1,95 @@
+"""The start-up check: a shortcut is used only where it gives the model's own numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.lm.language_model import Episodes, LanguageModel
+from rlhf.lm.packing import Ids
+from rlhf.lm.replies import random_streams
+from rlhf.lm.sampler import DecodeLoop
+from rlhf.lm.trunk import Trunk
+from rlhf.terminal import note
+
+# Families that tell attention about their sliding window, each with a test past the window's length.
+TESTED_WINDOWS = {"gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
+WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+# Shared prefixes, a fork and unrelated rows, in ids that every vocabulary has.
+PROBES: list[Ids] = [[3, 4, 5, 6, 7, 3, 5], [3, 4, 5, 7, 4], [6, 3], [5, 5, 4, 7, 6, 3]]
+
+
+@torch.no_grad()
+def choose_trunk_path(trunk: Trunk, longest: int) -> bool:
+    """Pack if that gives the plain pass's states, and nothing about the model changes by `longest` tokens."""
+    starts = [0] * len(PROBES)
+    reason = _changes_with_length(trunk.config.get_text_config(), longest)
+    if reason is None:
+        expected = trunk(PROBES, starts)
+        trunk.set_packed(True)
+        reason = mismatch(lambda: trunk(PROBES, starts), expected, trunk.layers.dtype)
+    trunk.set_packed(reason is None)
+    return _report(trunk, "packing", reason)
+
+
+@torch.no_grad()
+def choose_paths(model: LanguageModel, longest: int) -> None:
+    """Turn on the chunked head, packing and the decode loop, as far as each agrees with the plain pass."""
+    trunk, starts, dtype = model.trunk, [0] * len(PROBES), model.model.dtype
+    expected = model.own_logits(PROBES, starts).float() / model.temperature
+    model.chunks_head = True
+    reason = mismatch(lambda: model.head.logits(trunk(PROBES, starts)), expected, dtype)
+    model.chunks_head = _report(trunk, "the chunked head", reason)
+    if model.chunks_head and choose_trunk_path(trunk, longest):
+        model.owns_decode_loop = _report(trunk, "the decode loop", _decode_mismatch(model))
+
+
+def _decode_mismatch(model: LanguageModel) -> str | None:
+    try:
+        replies = DecodeLoop(model, [], 512).sample(PROBES, random_streams([0], range(len(PROBES)), 3))
+    except Exception as error:
+        return _failure(error)
+    states, _ = model(Episodes(PROBES, replies.ids))
+    kept = replies.states
+    assert kept is not None
+    return mismatch(lambda: kept.flatten(0, 1), states, states.dtype)
+
+
+def mismatch(shortcut: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype) -> str | None:
+    """Why `shortcut` does not give `expected` [rows, size], if it does not."""
+    try:
+        error = shortcut().float() - expected.float()
+    except Exception as failure:  # Any model that the shortcut does not suit may fail in its own way.
+        return _failure(failure)
+    # Rows can share a large constant part, which would hide an error in the part that varies.
+    spread = (expected.float() - expected.float().mean(dim=0)).norm()
+    allowed = (1e-3 if dtype == torch.float32 else 0.1) * spread
+    return None if error.norm() <= allowed else "its numbers differ"
+
+
+def _failure(error: Exception) -> str:
+    return f"it raised {type(error).__name__}"
+
+
+def _changes_with_length(config: Any, longest: int) -> str | None:
+    """What a short probe cannot see."""
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other)} layers"
+    windows = [getattr(config, key, None) for key in WINDOW_KEYS]
+    if config.model_type not in TESTED_WINDOWS and any(size and size < longest for size in windows):
+        return "its sliding window is shorter than the texts"
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in [given, *(value for value in given.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            threshold = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+            if longest > threshold:
+                return "its position scaling changes with length"
+    return None
+
+
+def _report(trunk: Trunk, shortcut: str, reason: str | None) -> bool:
+    if reason is not None:
+        note(f"{trunk.config.model_type} takes the plain path in place of {shortcut}: {reason}.")
+    return reason is None

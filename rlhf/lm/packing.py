@@ -1,0 +1,91 @@
+"""Sequences as a prefix tree, so that no padding and no shared prefix is computed twice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Ids = list[int]
+
+
+@dataclass(frozen=True)
+class Branch:
+    path: np.ndarray
+    """[length] The place in the pack of each token of one sequence."""
+    shared: int
+    """How many of them an earlier branch put there. The rest are this branch's own."""
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    ids: np.ndarray
+    """[tokens] One token for each distinct prefix."""
+    positions: np.ndarray
+    """[tokens] Each token's position in its sequences."""
+    paths: list[np.ndarray]
+    """For each sequence, in the order given, the place in the pack of each of its tokens."""
+    branches: list[Branch]
+
+
+def pack(sequences: Sequence[Ids]) -> PrefixTree:
+    # In sorted order, no earlier sequence shares more with this one than the one just before it.
+    ids: Ids = []
+    positions: Ids = []
+    branches = []
+    previous: Ids = []
+    path = np.zeros(0, dtype=np.int64)
+    paths = [path] * len(sequences)
+    for row in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[row]
+        shared = common_length(previous, sequence)
+        path = np.concatenate([path[:shared], len(ids) + np.arange(len(sequence) - shared)])
+        if shared < len(sequence):
+            branches.append(Branch(path, shared))
+        ids += sequence[shared:]
+        positions += range(shared, len(sequence))
+        paths[row], previous = path, sequence
+    return PrefixTree(np.array(ids), np.array(positions), paths, branches)
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def split_by_budget(groups: Sequence[Sequence[Ids]], budget: int, shares: bool = True) -> list[list[int]]:
+    """Indices of `groups`, in micro-batches of at most `budget` computed tokens.
+
+    A group stays whole, even if it alone is over the budget. If the model `shares` prefixes, like groups go
+    together and a shared token counts once.
+    """
+    batches: list[list[int]] = []
+    used = 0
+    previous: Ids = []
+
+    def cost(group: Sequence[Ids], before: Ids) -> int:
+        neighbours = zip([before, *group], group, strict=False)
+        return sum(len(ids) - (common_length(last, ids) if shares else 0) for last, ids in neighbours)
+
+    for index in sorted(range(len(groups)), key=lambda i: groups[i][0] if shares else [len(groups[i][0])]):
+        group = groups[index]
+        if not batches or used + cost(group, previous) > budget:
+            batches.append([])
+            used, previous = 0, []
+        batches[-1].append(index)
+        used += cost(group, previous)
+        previous = group[-1]
+    return batches
+
+
+def group_by_length(lengths: Sequence[int], slack: int) -> list[list[int]]:
+    """Indices of `lengths`, longest first, in groups that each need at most `slack` cells of padding."""
+    groups: list[list[int]] = []
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if groups:
+            padding += lengths[groups[-1][0]] - lengths[index]
+        if not groups or padding > slack:
+            groups.append([])
+            padding = 0
+        groups[-1].append(index)
+    return groups

@@ -1,0 +1,39 @@
+"""The plain path: a model's own forward pass over padded batches."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rlhf.lm.packing import Ids, group_by_length
+
+# Padding of this many tokens costs about as much as one more pass through the model.
+PADDING_SLACK = 160
+
+
+def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device, left: bool = False) -> dict[str, Tensor]:
+    """`input_ids` and `attention_mask`, both [batch, longest]. The mask comes from lengths, not from ids."""
+    longest = max(map(len, sequences))
+
+    def fill(row: Ids, filler: int) -> Ids:
+        padding = [filler] * (longest - len(row))
+        return padding + row if left else row + padding
+
+    return {
+        "input_ids": torch.tensor([fill(ids, pad_id) for ids in sequences], device=device),
+        "attention_mask": torch.tensor([fill([1] * len(ids), 0) for ids in sequences], device=device),
+    }
+
+
+def run_padded(
+    forward: Callable[[dict[str, Tensor]], Tensor],
+    sequences: Sequence[Ids],
+    pad_id: int,
+    device: torch.device,
+) -> list[Tensor]:
+    """Each sequence's row of `forward`, which is given right-padded batches of like length."""
+    results: dict[int, Tensor] = {}
+    for rows in group_by_length([len(ids) for ids in sequences], PADDING_SLACK):
+        output = forward(pad([sequences[row] for row in rows], pad_id, device))
+        results.update(zip(rows, output.unbind(), strict=True))
+    return [results[row] for row in range(len(sequences))]

@@ -1,0 +1,168 @@
+"""The one place where messages become ids, and ids become text, for every model."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.data.rows import Message, Prompt, Reply, as_messages
+from rlhf.data.splits import Row, keep
+from rlhf.errors import UserError
+from rlhf.lm.packing import Ids
+from rlhf.recipe.paths import is_template_source
+from rlhf.recipe.schema import ChatSettings
+from rlhf.terminal import note
+
+# A Unicode noncharacter. While the template runs, it brackets control-token text that a message holds.
+MARK = "\ufdd0"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    ids: list[Ids]
+    shortened: bool
+    """Whether the oldest turns had to go."""
+
+
+class Renderer:
+    """A model with a chat template gets prompts through it. A base model gets the bare text."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: ChatSettings) -> None:
+        self.tokenizer = tokenizer
+        self.chat = chat
+        if chat.template is not None:
+            is_source = is_template_source(chat.template)
+            tokenizer.chat_template = (
+                chat.template if is_source else Path(chat.template).read_text("utf-8-sig")
+            )
+        self.has_template = bool(tokenizer.chat_template)
+        added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._controls = sorted(
+            added | set(tokenizer.all_special_tokens), key=lambda text: (-len(text), text)
+        )
+        self._control_pattern = re.compile("(" + ("|".join(map(re.escape, self._controls)) or "(?!)") + ")")
+
+    def prompt(self, prompt: Prompt, limit: int) -> Fitted | None:
+        """The ids from which a reply is sampled. None if they cannot fit `limit`."""
+        return self._fit(prompt, [None], limit)
+
+    def replies(self, prompt: Prompt, replies: Sequence[Reply], limit: int) -> Fitted | None:
+        """The ids of the prompt with each reply. All keep the same turns, and no reply is cut."""
+        return self._fit(prompt, replies, limit)
+
+    def _fit(self, prompt: Prompt, replies: Sequence[Reply | None], limit: int) -> Fitted | None:
+        for kept in _without_old_turns(prompt):
+            texts = [self._render(kept, reply) for reply in replies]
+            if max(map(len, texts)) <= limit:
+                return Fitted(texts, shortened=kept is not prompt)
+        return None
+
+    def decode_reply(self, prompt_ids: Ids, reply_ids: Ids) -> str:
+        """The text as written, special tokens included."""
+
+        def decode(ids: Ids) -> str:
+            return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+        if not self.has_template:
+            # Decoded alone, a continuation would lose its leading space under many tokenizers.
+            before, whole = decode(prompt_ids[-4:]), decode(prompt_ids[-4:] + reply_ids)
+            if whole.startswith(before):
+                return whole[len(before) :]
+        return decode(reply_ids)
+
+    def stop_ids(self, model: Any) -> list[int]:
+        """Every id that ends a reply: the tokenizer's, the model's, and the template's end of turn."""
+        stops = set()
+        for source in (self.tokenizer, model.config.get_text_config(), model.generation_config):
+            given = getattr(source, "eos_token_id", None)
+            stops.update(given if isinstance(given, list) else [] if given is None else [given])
+        if self.has_template:
+            turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+            after_reply = self._apply_template(turns, False).rpartition(MARK)[2]
+            if closing := self._control_pattern.match(after_reply.lstrip()):
+                stops.add(self.tokenizer.convert_tokens_to_ids(closing[0]))
+        return sorted(stops)
+
+    def _render(self, prompt: Prompt, reply: Reply | None) -> Ids:
+        answer = [] if reply is None else as_messages(reply, "assistant")
+        if isinstance(prompt, str) and self._opening and prompt.startswith(self._opening):
+            return self._encode_marked(prompt + "".join(self._mark(turn["content"]) for turn in answer))
+        messages = as_messages(prompt)
+        if self.chat.system is not None and not any(turn["role"] == "system" for turn in messages):
+            messages = [*as_messages(self.chat.system, "system"), *messages]
+        if not self.has_template:
+            return self._encode_bare(_bare_text(messages, answer))
+        marked = [turn | {"content": self._mark(turn["content"])} for turn in messages + answer]
+        return self._encode_marked(self._apply_template(marked, add_generation_prompt=reply is None))
+
+    @cached_property
+    def _opening(self) -> str | None:
+        """The control token that starts a rendered chat. A string that opens with it is not wrapped."""
+        if not self.has_template:
+            return None
+        found = self._control_pattern.match(self._apply_template([{"role": "user", "content": "Hi"}], True))
+        return found[0] if found else None
+
+    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.chat.kwargs
+            )
+        except TemplateError as error:
+            roles = ", ".join(turn["role"] for turn in messages)
+            raise UserError(
+                f"The chat template failed on a dialogue with the roles {roles}: {error}"
+            ) from error
+
+    def _mark(self, text: str) -> str:
+        text = text.replace(MARK, "")
+        return self._control_pattern.sub(lambda found: f"{MARK}{self._controls.index(found[0])}{MARK}", text)
+
+    def _encode_marked(self, text: str) -> Ids:
+        """The template's control tokens become their ids. Marked ones, from a message, stay text."""
+        encode: Callable[..., Ids] = self.tokenizer.encode
+        if MARK not in text:
+            return encode(text, add_special_tokens=False, verbose=False)
+        ids: Ids = []
+        for place, part in enumerate(self._control_pattern.split(text)):
+            is_text = place % 2 == 0
+            part = re.sub(rf"{MARK}(\d+){MARK}", lambda found: self._controls[int(found[1])], part)
+            ids += encode(part, add_special_tokens=False, split_special_tokens=is_text, verbose=False)
+        return ids
+
+    def _encode_bare(self, text: str) -> Ids:
+        ids = self.tokenizer.encode(text, split_special_tokens=True, verbose=False)
+        start = self.tokenizer.bos_token_id
+        return ids or [self.tokenizer.eos_token_id if start is None else start]
+
+
+def keep_fitting(
+    rows: Sequence[Row], fitted: Sequence[Fitted | None], limit: str
+) -> list[tuple[Row, Fitted]]:
+    """The rows that fit, with their ids. Those that lost turns or were left out are reported."""
+    if shortened := sum(fit.shortened for fit in fitted if fit):
+        note(f"{shortened:,} of {len(rows):,} rows lost their oldest turns to fit {limit}.")
+    results = [(row, fit) if fit else None for row, fit in zip(rows, fitted, strict=True)]
+    return keep(rows, results, f"do not fit {limit}")
+
+
+def _bare_text(prompt: list[Message], answer: list[Message]) -> str:
+    """A lone user turn is continued as it stands. A dialogue becomes a transcript."""
+    if [turn["role"] for turn in prompt if turn["role"] != "system"] == ["user"] and len(answer) <= 1:
+        return "\n\n".join(turn["content"] for turn in prompt) + "".join(turn["content"] for turn in answer)
+    turns = [f"{turn['role'].capitalize()}: {turn['content'].removeprefix(' ')}" for turn in prompt + answer]
+    return "\n\n".join(turns if answer else [*turns, "Assistant:"])
+
+
+def _without_old_turns(prompt: Prompt) -> Iterator[Prompt]:
+    """The prompt, then ever shorter ones. Each keeps the system turn, and opens with a user's."""
+    yield prompt
+    if not isinstance(prompt, str):
+        user_turns = [at for at, turn in enumerate(prompt) if turn["role"] == "user"]
+        for start in user_turns[1:]:
+            yield [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]

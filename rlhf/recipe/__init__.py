@@ -1,0 +1,1 @@
+"""Recipes: their keys, files and overrides. Nothing here imports torch."""

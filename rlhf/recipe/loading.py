@@ -1,0 +1,83 @@
+"""From a name, a file or a mapping, with overrides, to a checked recipe."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.errors import UserError
+from rlhf.recipe.overrides import merge, set_key
+from rlhf.recipe.paths import anchor_paths
+from rlhf.recipe.schema import BaseRecipe, Recipe
+from rlhf.recipe.shipped import shipped_recipes
+from rlhf.recipe.validation import did_you_mean, validate
+from rlhf.recipe.yaml_text import parse_yaml
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+Locate = Callable[[str], Path]
+
+
+def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Recipe:
+    """`source` is a shipped recipe's name, a YAML file or a mapping. Overrides may use dotted keys."""
+    name = "run"
+    if isinstance(source, BaseRecipe | Mapping):
+        given = _expand(_plain(source), _in_working_directory, ())
+    else:
+        given, name = _read(str(source), _in_working_directory, ()), Path(source).stem
+    for key, value in {**(overrides or {}), **keys}.items():
+        given = set_key(given, key, _plain(value))
+    given["output"] = given.get("output") or f"runs/{name}"
+    return validate(_expand(given, _in_working_directory, ()))
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of dicts and lists. Functions stay themselves, which `model_dump` would turn into names."""
+    if isinstance(value, Mapping) or hasattr(type(value), "model_fields"):
+        return {key: _plain(item) for key, item in dict(value).items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _in_working_directory(path: str) -> Path:
+    return Path(path).expanduser()
+
+
+def _read(name: str, locate: Locate, readers: tuple[Path, ...]) -> dict[str, Any]:
+    """A recipe file, expanded. `readers` are the files that led to this one."""
+    shipped = shipped_recipes()
+    is_shipped = name in shipped and not locate(name).is_file()
+    path = (shipped[name].path if is_shipped else locate(name)).resolve()
+    if not path.is_file():
+        hint = did_you_mean(name, shipped) or " `rlhf recipes` lists the shipped ones."
+        raise UserError(f"There is no recipe file {path}, and no shipped recipe called {name}.{hint}")
+    if path in readers:
+        raise UserError(f"The recipe {path} extends itself.")
+    try:
+        given = parse_yaml(path.read_bytes())
+    except (yaml.YAMLError, OSError) as error:
+        raise UserError(
+            f"Cannot read the recipe {path}: {error}".replace('in "<byte string>", ', "")
+        ) from None
+    if not isinstance(given, dict):
+        raise UserError(f"The recipe {path} must hold keys and values, such as `task: policy`.")
+
+    def beside_file(relative: str) -> Path:
+        # A shipped recipe finds an earlier run where that run went by default.
+        if is_shipped and relative.startswith("runs/"):
+            return Path(relative)
+        return path.parent / Path(relative).expanduser()
+
+    return _expand(given, beside_file, (*readers, path))
+
+
+def _expand(given: dict[str, Any], locate: Locate, readers: tuple[Path, ...]) -> dict[str, Any]:
+    """With absolute paths, with its stages expanded, and laid over the recipe that it extends."""
+    anchor_paths(given, locate)
+    stages = given.get("stages") or {}
+    if not isinstance(stages, dict) or not all(isinstance(stage, str | dict) for stage in stages.values()):
+        raise UserError("stages must map each stage's name to its keys, or to a recipe's file or name.")
+    for name, stage in stages.items():
+        stages[name] = _expand({"extends": stage} if isinstance(stage, str) else stage, locate, readers)
+    parent = given.pop("extends", None)
+    return given if parent is None else merge(_read(str(parent), locate, readers), given)

@@ -1,0 +1,71 @@
+"""Changes to a recipe: another recipe laid over it, or `--key.sub=value` flags."""
+
+import re
+from typing import Any
+
+import yaml
+
+from rlhf.errors import UserError
+from rlhf.recipe.yaml_text import parse_yaml
+
+_STANDS_FOR = {"steps": "epochs", "epochs": "steps"}
+_FREE_TEXT = ("system", "template")
+_UNTYPED_SECTIONS = {"args", "kwargs"}
+
+
+def merge(base: Any, changes: Any) -> Any:
+    """Mappings merge key by key, and anything else is replaced. `steps` and `epochs` replace each other."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    merged = dict(base)
+    for key, value in changes.items():
+        if "task" in base and value is not None and _STANDS_FOR.get(key) not in changes:
+            merged.pop(_STANDS_FOR.get(key), None)
+        merged[key] = merge(base.get(key), value)
+    return merged
+
+
+def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:
+    """`section` with a dotted key changed. A number picks an item of a list, or adds the next one."""
+    first, _, rest = key.partition(".")
+    if first.isdigit() and (section is None or isinstance(section, list)):
+        items, index = list(section or []), int(first)
+        if index > len(items):
+            raise UserError(f"{done}{first}: the list has {len(items)} items, counted from 0.")
+        old = items[index] if index < len(items) else None
+        items[index : index + 1] = [set_key(old, rest, value, f"{done}{first}.") if rest else value]
+        return items
+    if isinstance(section, list):
+        raise UserError(f"{done}{key}: {done[:-1]} is a list, so name an item, as in {done}0.{key}.")
+    section = section if isinstance(section, dict) else {}
+    if rest:
+        return section | {first: set_key(section.get(first), rest, value, f"{done}{first}.")}
+    return merge(section, {first: value})
+
+
+def parse_flags(flags: list[str]) -> dict[str, Any]:
+    """`--key=value` and `--key value` as dotted keys. The schema gives plain values their types."""
+    overrides = {}
+    words = iter(flags)
+    for word in words:
+        key, has_value, text = word.removeprefix("--").partition("=")
+        if not has_value:
+            text = next(words, "--")
+        if not word.startswith("--") or (not has_value and text.startswith("--")):
+            raise UserError(f"Cannot read {word!r}. Change a recipe's key with --key=value.")
+        key = re.sub(r"\[(\d+)\]", r".\1", key)
+        overrides[key] = _parse_value(key, text)
+    return overrides
+
+
+def _parse_value(key: str, text: str) -> Any:
+    if text == "null":
+        return None
+    parts = key.split(".")
+    is_structure = text.startswith(("[", "{")) and parts[-1] not in _FREE_TEXT
+    if not is_structure and not _UNTYPED_SECTIONS & set(parts):
+        return text
+    try:
+        return parse_yaml(text)
+    except yaml.YAMLError as error:
+        raise UserError(f"--{key}: the value is not valid YAML. Quote it if it is text.\n{error}") from None

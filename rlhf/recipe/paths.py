@@ -1,0 +1,58 @@
+"""Which of a recipe's values are paths, and what they are relative to."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import UserError
+
+STAGE = "stage:"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
+    """Make each path in `recipe` absolute. `locate` says where a relative one points."""
+
+    def path(value: str) -> str:
+        return str(locate(value).resolve())
+
+    def model(value: str) -> str:
+        # A Hub id that names a folder in the working directory is a path too: transformers would open it.
+        is_on_disk = locate(value).exists() or Path(value).exists()
+        return (
+            value if value.startswith(STAGE) or (_HUB_ID.fullmatch(value) and not is_on_disk) else path(value)
+        )
+
+    def function(value: str) -> str:
+        home, _, name = value.rpartition(":")
+        return f"{path(home)}:{name}" if home.endswith(".py") else value
+
+    def change(section: Any, key: str, how: Callable[[str], str]) -> None:
+        if isinstance(section, dict) and isinstance(section.get(key), str | Path) and section[key]:
+            section[key] = how(str(section[key]))
+
+    change(recipe, "model", model)
+    change(recipe, "output", path)
+    change(recipe.get("data"), "train", path)
+    change(recipe.get("data"), "eval", path)
+    change(recipe.get("chat"), "template", lambda value: value if is_template_source(value) else path(value))
+    for reward in recipe["rewards"] if isinstance(recipe.get("rewards"), list) else []:
+        change(reward, "model", model)
+        change(reward, "function", function)
+
+
+def is_template_source(template: str) -> bool:
+    return "{{" in template or "{%" in template
+
+
+def check_model_exists(name: str) -> None:
+    """As far as the disk can tell: a Hub id passes."""
+    path = Path(name)
+    if not path.exists() and _HUB_ID.fullmatch(name):
+        return
+    if not path.is_dir():
+        raise UserError(f"There is no model folder at {name}.")
+    if not (path / "config.json").exists():
+        inner = f" Its model is {path / 'model'}." if (path / "model" / "config.json").exists() else ""
+        raise UserError(f"{name} is not a model folder: it has no config.json.{inner}")

@@ -1,0 +1,175 @@
+"""Every key of a recipe. The algorithm's, optimiser's and leash's keys are in `core.settings`."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from rlhf.core.settings import AlgorithmSettings, LeashSettings, OptimizerSettings, Settings
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+class DataSettings(Settings):
+    train: str | None = None
+    """The training rows: JSON Lines, JSON, CSV, TSV or text, plain or gzipped."""
+    eval: str | None = None
+    """Held-out rows. Without them, a share of `train` is held out."""
+    held_out: float = Field(0.05, ge=0, lt=1)
+    """That share. Rows are picked by a hash of the prompt, so every stage holds out the same ones."""
+    max_eval_rows: int = Field(2000, ge=1)
+    """Evaluation uses at most this many of the held-out rows."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Your own column names, as in `{prompt: ask, chosen: good, rejected: bad}`."""
+
+
+class PairDataSettings(DataSettings):
+    max_tokens: int = Field(1024, ge=1)
+    """The limit for a prompt with its reply, if the model's own is not lower. The oldest turns go first."""
+
+
+class PromptDataSettings(DataSettings):
+    max_eval_rows: int = Field(128, ge=1)
+    """Evaluation uses at most this many of the held-out rows."""
+    max_prompt_tokens: int = Field(1024, ge=1)
+    """The limit for a prompt, if the model's own is not lower. The oldest turns go first."""
+
+
+class ChatSettings(Settings):
+    system: str | None = None
+    """A system prompt, for rows that have none."""
+    template: str | None = None
+    """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`."""
+
+
+class GenerationSettings(Settings):
+    max_new_tokens: int = Field(64, ge=1)
+    """A reply is cut off at this length."""
+    temperature: float = Field(1.0, gt=0)
+    """It is part of the policy: samples, log-probabilities and KL all use it."""
+    truncated: Literal["score", "penalise", "mask"] = "score"
+    """A cut-off reply is scored as it stands, scored less a penalty, or left out of the update."""
+    truncation_penalty: float = Field(1.0, ge=0)
+    """What `penalise` takes off the reward."""
+
+
+class RewardSettings(Settings):
+    model: str | None = None
+    """A sequence classifier with one output: a folder, a Hub id, or `stage:NAME`."""
+    function: str | Callable[..., Any] | None = None
+    """`file.py:name` or `package.module:name`. From Python, also the function itself."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """More keyword arguments for the function."""
+    weight: float = 1.0
+    """The reward is the weighted sum of its parts."""
+    name: str | None = None
+    """The part's name in the logs."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.model is None) == (self.function is None):
+            raise ValueError("give either a model or a function")
+        if self.model is not None and self.args:
+            raise ValueError("args are for a function, and this reward is a model")
+        return self
+
+    @field_serializer("function")
+    def _name_function(self, function: str | Callable[..., Any] | None) -> str | None:
+        if function is None or isinstance(function, str):
+            return function
+        named = function if inspect.isroutine(function) else type(function)
+        home = named.__code__.co_filename if inspect.isfunction(named) else named.__module__
+        return f"{home}:{named.__name__}"
+
+
+class PolicyOptimizerSettings(OptimizerSettings):
+    lr: float = Field(3e-6, ge=0)
+    """AdamW's peak learning rate."""
+    critic_lr: float | None = Field(None, ge=0)
+    """The peak rate of a separate critic's trunk. The default is `lr`."""
+    value_head_lr: float = Field(3e-4, ge=0)
+    """The peak rate of the critic's head, which has more to learn than pretrained weights do."""
+    eps: float = Field(1e-5, gt=0)
+    """Adam's ε."""
+
+
+class BaseRecipe(Settings):
+    task: str
+    model: str
+    """The model to start from: a folder, a Hub id, or `stage:NAME`."""
+    output: str | None = None
+    """The run's folder. The default is `runs/` and the recipe's name."""
+    steps: int | None = Field(None, ge=1)
+    """The run's length in batches."""
+    epochs: float | None = Field(None, gt=0)
+    """The run's length in passes over the data, in place of `steps`. With neither, it is one pass."""
+    batch_size: int = Field(16, ge=1)
+    """Pairs or completions in a step, over all processes."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """It decides the order of the data, new heads and every sample."""
+    precision: Precision = "auto"
+    """The type of the arithmetic: `auto` is bf16 where the hardware has it. Master weights are fp32."""
+    token_budget: int | None = Field(None, ge=1)
+    """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
+    lora: None = None
+    """LoRA is not supported yet."""
+    chat: ChatSettings = ChatSettings()
+    stages: dict[str, "RewardRecipe | PolicyRecipe"] = Field(default_factory=dict)
+    """Recipes that run first, by name. Each is a recipe's keys, or its file or name."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _refuse_lora(cls, given: Any) -> None:
+        if given is not None:
+            raise ValueError("LoRA is not supported yet; set it to null")
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+    def step_count(self, rows: int, rows_in_step: int) -> int:
+        return self.steps or math.ceil((self.epochs or 1) * rows / rows_in_step)
+
+
+class RewardRecipe(BaseRecipe):
+    task: Literal["reward"]
+    """Train a reward model on preference pairs."""
+    data: PairDataSettings = PairDataSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+
+
+class PolicyRecipe(BaseRecipe):
+    task: Literal["policy"]
+    """Tune a language model against rewards."""
+    data: PromptDataSettings = PromptDataSettings()
+    rewards: list[RewardSettings] = Field(min_length=1)
+    algorithm: AlgorithmSettings = AlgorithmSettings.model_validate({})
+    critic: Literal["shared", "separate"] = "shared"
+    """A value head on the policy, or a model of its own."""
+    critic_init: Literal["policy", "reward"] = "policy"
+    """Where a separate critic starts. `reward` is the first reward model, which needs the same tokenizer."""
+    reference_kl: LeashSettings = LeashSettings()
+    generation: GenerationSettings = GenerationSettings()
+    optimizer: PolicyOptimizerSettings = PolicyOptimizerSettings()
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if self.batch_size % self.algorithm.group_size:
+            raise ValueError("batch_size must be a multiple of algorithm.group_size")
+        if self.batch_size < self.algorithm.minibatches:
+            raise ValueError("batch_size must be at least algorithm.minibatches")
+        if self.critic_init == "reward" and self.critic != "separate":
+            raise ValueError("critic_init: reward needs critic: separate")
+        if self.critic_init == "reward" and not any(reward.model for reward in self.rewards):
+            raise ValueError("critic_init: reward needs a model among the rewards")
+        return self
+
+
+Recipe = RewardRecipe | PolicyRecipe
+TASKS: dict[str, type[Recipe]] = {"reward": RewardRecipe, "policy": PolicyRecipe}

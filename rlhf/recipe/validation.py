@@ -1,0 +1,84 @@
+"""From a mapping to a recipe, or to a message that names each key at fault."""
+
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from rlhf.core.settings import Settings
+from rlhf.errors import UserError
+from rlhf.recipe.schema import TASKS, Recipe
+
+# Names from other toolkits, which no likeness of spelling would find.
+OTHER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "kl_coef": "reference_kl.coefficient",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "lam": "algorithm.gae_lambda",
+    "lambda": "algorithm.gae_lambda",
+}
+
+
+def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
+    task = given.get("task")
+    if not isinstance(task, str) or task not in TASKS:
+        found = "is missing" if task is None else f"is {task!r}"
+        raise UserError(f"The recipe's {prefix}task {found}. It must be {' or '.join(TASKS)}.")
+    stages = given.get("stages") or {}
+    if prefix and stages:
+        raise UserError(f"{prefix}stages: a stage cannot have stages of its own. List them all at the top.")
+    for name in stages:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
+            raise UserError(f"stages: the name {name!r} must be made of letters, digits, - and _.")
+    stages = {name: validate(stage, f"stages.{name}.") for name, stage in stages.items()}
+    try:
+        return TASKS[task].model_validate(given | {"stages": stages})
+    except ValidationError as error:
+        known = [key for key, _ in recipe_keys(TASKS[task])]
+        faults = [_describe(fault, known, prefix) for fault in error.errors()]
+        raise UserError("The recipe is not valid.\n  " + "\n  ".join(dict.fromkeys(faults))) from None
+
+
+def recipe_keys(section: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key under `section`, sections included. A list's items appear as `N`."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        is_list = get_origin(field.annotation) is list
+        inner = get_args(field.annotation)[0] if is_list else field.annotation
+        if get_origin(inner) is None and isinstance(inner, type) and issubclass(inner, Settings):
+            yield from recipe_keys(inner, f"{prefix}{name}.N." if is_list else f"{prefix}{name}.")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _describe(fault: Any, known: list[str], prefix: str) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    where = (prefix + key).rstrip(".")
+    if fault["type"] == "extra_forbidden":
+        return f"{where}: unknown key.{_suggest_key(key, known)}"
+    if fault["type"] == "missing":
+        return f"{where}: this key is required."
+    if fault["type"] == "value_error":
+        return f"{where or 'recipe'}: {fault['ctx']['error']}."
+    if fault["type"] == "model_type":
+        inner = [name for name in known if name.startswith(re.sub(r"\.\d+", ".N", key) + ".")]
+        names = ", ".join(name.rpartition(".")[2] for name in inner[:4])
+        return f"{where}: must be a mapping with keys such as {names}, not {fault['input']!r}."
+    return f"{where}: {fault['msg'].removeprefix('Input ')}, not {fault['input']!r}."
+
+
+def _suggest_key(key: str, known: list[str]) -> str:
+    section, _, last = re.sub(r"\.\d+\.", ".N.", key).rpartition(".")
+    elsewhere = [name for name in known if name.rpartition(".")[2] == last]
+    if OTHER_NAMES.get(last) in known or elsewhere:
+        return f" Did you mean {OTHER_NAMES.get(last) or elsewhere[0]}?"
+    beside = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
+    return did_you_mean(last, beside) or f" The keys here are {', '.join(beside)}."

@@ -1,0 +1,73 @@
+"""A sequence classifier's score for rows of ids."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlhf.lm.check import PROBES, choose_trunk_path, mismatch
+from rlhf.lm.packing import Ids, split_by_budget
+from rlhf.lm.padding import run_padded
+from rlhf.lm.trunk import Trunk
+
+
+class Scorer(nn.Module):
+    """A decoder runs packed, with shared prefixes. An encoder runs its own forward pass, sorted by length."""
+
+    def __init__(self, model: PreTrainedModel, longest: int) -> None:
+        super().__init__()
+        self.model = model
+        self.trunk = Trunk(model) if isinstance(getattr(model, "score", None), nn.Linear) else None
+        if self.trunk is not None and self._reads_last_token(self.trunk):
+            choose_trunk_path(self.trunk, longest)
+        else:
+            self.trunk = None
+
+    def forward(self, sequences: Sequence[Ids]) -> Tensor:
+        """[sequences] in fp32. A text that appears more than once is computed once."""
+        places: dict[tuple[int, ...], int] = {}
+        order = [places.setdefault(tuple(ids), len(places)) for ids in sequences]
+        distinct = [list(ids) for ids in places]
+        scores = (
+            self._own_scores(distinct) if self.trunk is None else self._trunk_scores(self.trunk, distinct)
+        )
+        return scores[order, 0]
+
+    def split(self, groups: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
+        """Indices of `groups`, in micro-batches."""
+        return split_by_budget(groups, budget, shares=self.trunk is not None and self.trunk.packed)
+
+    @torch.no_grad()
+    def score_groups(self, groups: Sequence[Sequence[Ids]], budget: int) -> list[list[float]]:
+        """Any number of groups, a micro-batch at a time."""
+        results: list[list[float]] = [[] for _ in groups]
+        for batch in self.split(groups, budget):
+            scores = iter(self([ids for index in batch for ids in groups[index]]).tolist())
+            for index in batch:
+                results[index] = [next(scores) for _ in groups[index]]
+        return results
+
+    @property
+    def _pad_id(self) -> int | None:
+        return self.model.config.get_text_config().pad_token_id
+
+    def _trunk_scores(self, trunk: Trunk, sequences: list[Ids]) -> Tensor:
+        """[sequences, 1] Read where transformers reads it: at the last token that is not the pad id."""
+        pad_id, head = self._pad_id, self.model.score
+        ends = [next((at for at in reversed(range(len(ids))) if ids[at] != pad_id), 0) for ids in sequences]
+        states = trunk([ids[: end + 1] for ids, end in zip(sequences, ends, strict=True)], ends)
+        return F.linear(states.float(), head.weight.float(), None if head.bias is None else head.bias.float())
+
+    def _own_scores(self, sequences: list[Ids]) -> Tensor:
+        """[sequences, 1]"""
+        rows = run_padded(
+            lambda batch: self.model(**batch).logits, sequences, self._pad_id or 0, self.model.device
+        )
+        return torch.stack(rows).float()
+
+    @torch.no_grad()
+    def _reads_last_token(self, trunk: Trunk) -> bool:
+        expected = torch.cat([self._own_scores([ids]) for ids in PROBES])
+        return mismatch(lambda: self._trunk_scores(trunk, PROBES), expected, self.model.dtype) is None

@@ -1,0 +1,58 @@
+"""What makes two runs the same run: the recipe's keys, and the contents of the files that it names."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from rlhf.recipe.paths import is_template_source
+from rlhf.recipe.schema import Recipe
+
+
+def run_identity(recipe: Recipe) -> dict[str, Any]:
+    """The keys that decide the result. Files count by contents, so a moved project's runs stay its own."""
+    identity = recipe.model_dump(mode="json", exclude={"output", "token_budget"})
+    identity["stages"] = {name: run_identity(stage) for name, stage in recipe.stages.items()}
+    identity["model"] = _model(recipe.model)
+    for key in ("train", "eval"):
+        identity["data"][key] = _file(identity["data"][key])
+    if recipe.chat.template and not is_template_source(recipe.chat.template):
+        identity["chat"]["template"] = _file(recipe.chat.template)
+    for reward in identity.get("rewards", []):
+        if reward["model"]:
+            reward["model"] = _model(reward["model"])
+        else:
+            home, _, name = reward["function"].rpartition(":")
+            reward["function"] = f"{_file(home)}:{name}"
+    return identity
+
+
+def differences(stored: Any, given: Any, key: str = "") -> list[str]:
+    """The dotted keys at which two identities differ."""
+    if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
+        stored, given = dict(enumerate(stored)), dict(enumerate(given))
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return [] if stored == given else [key[:-1]]
+    names = {**stored, **given}
+    return [
+        found for name in names for found in differences(stored.get(name), given.get(name), f"{key}{name}.")
+    ]
+
+
+def _model(name: str) -> str:
+    """Weights are too large to read whole at every start, so a file counts by its size and its last bytes."""
+    if not Path(name).is_dir():
+        return name
+    digest = hashlib.sha256()
+    for path in sorted([*Path(name).glob("config.json"), *Path(name).glob("*.safetensors")]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            file.seek(max(size - 2**20, 0))
+            digest.update(b"%d" % size + file.read())
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _file(name: str | None) -> str | None:
+    if name is None or not Path(name).is_file():
+        return name
+    with Path(name).open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"

@@ -1,0 +1,60 @@
+"""Progress: one live line in a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rlhf.terminal import is_main_process, note
+
+SHOWN = {"reward": "reward {:+z.2f}", "reference_kl": "KL {:z.2f}", "accuracy": "accuracy {:.0%}"}
+SECONDS_BETWEEN_PLAIN_LINES = 5
+
+
+class _Status:
+    """Speed and time left come from the last few steps."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+
+    def __call__(self, metrics: dict[str, Any]) -> str:
+        self._recent.append(metrics)
+        seconds = sum(line["seconds"] for line in self._recent)
+        pace = seconds / len(self._recent)
+        parts = [f"step {metrics['step']}/{self._steps}"]
+        if "accuracy" in metrics:
+            parts.append(f"loss {metrics['loss']:.3f}")
+        parts += [form.format(metrics[key]) for key, form in SHOWN.items() if metrics.get(key) is not None]
+        parts.append(f"{sum(line['tokens'] for line in self._recent) / seconds:,.0f} tok/s")
+        parts.append(f"{timedelta(seconds=round(pace * (self._steps - metrics['step'])))} left")
+        return "  ".join(parts)
+
+
+@contextmanager
+def progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields the function to call with each step's metrics."""
+    status = _Status(steps)
+    if sys.stderr.isatty() and is_main_process():
+        columns = BarColumn(bar_width=12), TextColumn("{task.description}")
+        with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as display:
+            task = display.add_task(f"step 0/{steps}", total=steps)
+            yield lambda metrics: display.update(task, completed=metrics["step"], description=status(metrics))
+        return
+
+    last_printed = -float("inf")
+
+    def print_line(metrics: dict[str, Any]) -> None:
+        nonlocal last_printed
+        line = status(metrics)
+        if metrics["step"] == steps or time.monotonic() - last_printed >= SECONDS_BETWEEN_PLAIN_LINES:
+            last_printed = time.monotonic()
+            note(line)
+
+    yield print_line

@@ -1,0 +1,62 @@
+"""Results as tables on stdout. Models' and users' text is shown as text, never as markup."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlhf.data.rows import as_messages
+from rlhf.terminal import printable
+
+HEADLINES = {
+    "reward": ("reward", "{:+z.2f}"),
+    "reference_kl": ("KL from the start, nats", "{:z.2f}"),
+    "length": ("reply length, tokens", "{:.1f}"),
+    "accuracy": ("accuracy", "{:.1%}"),
+    "length_baseline": ('"longer wins" accuracy', "{:.1%}"),
+    "ece": ("calibration error", "{:.3f}"),
+}
+SHOWN_CHARACTERS = 300
+
+
+def headline_rows(before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
+    """A heading, then a label and both values for each of the main figures."""
+    rows = [[f"{after['rows']:,} {'held-out' if after['held_out'] else 'training'} rows", "before", "after"]]
+    for key, (label, form) in HEADLINES.items():
+        if before.get(key) is not None and after.get(key) is not None:
+            rows.append([label, *(form.format(side[key]) for side in (before, after))])
+    return rows
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str | Text]], lines: bool = False) -> None:
+    table = Table(box=box.SQUARE if lines else box.SIMPLE_HEAD, show_lines=lines)
+    for title in heading:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    Console().print(table)
+
+
+def print_samples(
+    before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]], whole: bool = False
+) -> None:
+    """Each prompt with what the starting and the tuned model wrote, and any reward that they got."""
+
+    def shorten(text: str) -> str:
+        text = text.strip()
+        return printable(text if whole or len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…")
+
+    def cell(sample: dict[str, Any]) -> Text:
+        text = Text(shorten(sample["completion"]))
+        if (reward := sample.get("reward")) is not None:
+            text.append(f" ({reward:+z.1f})", style="green" if reward > 0 else "red")
+        return text
+
+    rows: list[list[str | Text]] = [
+        [shorten(as_messages(old["prompt"])[-1]["content"]), cell(old), cell(new)]
+        for old, new in zip(before, after, strict=True)
+    ]
+    print_table(["prompt", "before", "after"], rows, lines=True)

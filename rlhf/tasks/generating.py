@@ -1,0 +1,36 @@
+"""Sampling outside training, as a run's recipe would."""
+
+from rlhf.errors import UserError
+from rlhf.lm.hardware import compute_dtype, default_device
+from rlhf.lm.loading import cast_parameters, context_length, load_config, load_tokenizer
+from rlhf.lm.rendering import Renderer
+from rlhf.lm.replies import random_streams
+from rlhf.lm.sampler import build_sampler
+from rlhf.lm.sizes import token_budget
+from rlhf.recipe.schema import PolicyRecipe
+from rlhf.tasks.policy_parts import load_language_model
+from rlhf.tasks.samples import Sample
+
+
+def generate(
+    name: str, tokenizer_name: str, recipe: PolicyRecipe, prompts: list[str], new_tokens: int, seed: int
+) -> list[Sample]:
+    """One completion for each prompt. Models that are given the same seed use the same random numbers."""
+    renderer = Renderer(load_tokenizer(tokenizer_name), recipe.chat.model_copy(update={"template": None}))
+    context = context_length(load_config(name), renderer.tokenizer)
+    fitted = [renderer.prompt(prompt, context - new_tokens) for prompt in prompts]
+    prompt_ids = [fit.ids[0] for fit in fitted if fit]
+    if len(prompt_ids) < len(prompts):
+        raise UserError(f"A prompt and {new_tokens} new tokens do not fit the model's {context} tokens.")
+
+    device = default_device()
+    model = load_language_model(name, recipe.generation, max(map(len, prompt_ids)) + new_tokens, device)
+    cast_parameters(model, compute_dtype(recipe.precision, device))
+    sampler = build_sampler(model, renderer.stop_ids(model.model), token_budget(model.model))
+    replies = sampler.sample(prompt_ids, random_streams([seed], range(len(prompts)), new_tokens))
+    return [
+        {"prompt": prompt, "completion": renderer.decode_reply(ids, reply[:-1] if finished else reply)}
+        for prompt, ids, reply, finished in zip(
+            prompts, prompt_ids, replies.ids, replies.finished, strict=True
+        )
+    ]

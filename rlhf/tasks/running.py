@@ -1,0 +1,80 @@
+"""A trainer's whole run: evaluate, train, evaluate again, and save."""
+
+import os
+import platform
+import time
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from rlhf.core.distributed import process_count, process_index
+from rlhf.recipe.schema import Recipe
+from rlhf.runs.folder import Run
+from rlhf.runs.model_card import model_card
+from rlhf.runs.progress import progress
+from rlhf.runs.tables import headline_rows, print_samples, print_table
+from rlhf.tasks.base import Trainer, join_processes
+from rlhf.terminal import note
+
+SAMPLES_SHOWN = 6
+
+
+def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
+    started = time.perf_counter()
+    is_main = process_index() == 0
+
+    def log_samples(split: str) -> None:
+        if is_main:
+            run.append(
+                "samples.jsonl",
+                [{"step": trainer.steps_done, "split": split} | row for row in trainer.samples],
+            )
+
+    hardware = _hardware(trainer)
+    note(
+        f"{trainer.steps:,} steps of {recipe.batch_size} on {hardware['device']}, in {hardware['precision']}."
+    )
+    before, samples_before = trainer.evaluate(), trainer.samples
+    log_samples("eval")
+    with progress(trainer.steps) as show:
+        for _ in range(trainer.steps):
+            metrics = trainer.step()
+            if is_main:
+                run.append("metrics.jsonl", [metrics])
+            log_samples("train")
+            show(metrics)
+    after = trainer.evaluate()
+    log_samples("eval")
+
+    if is_main:
+        summary = {
+            "task": recipe.task,
+            "steps": trainer.steps,
+            "seconds": time.perf_counter() - started,
+            "eval": {"before": before, "after": after},
+            "versions": {"python": platform.python_version()}
+            | {name: version(name) for name in ("rlhf", "torch", "transformers", "accelerate")},
+            "hardware": hardware,
+        }
+        with run.finishing(summary) as folder:
+            trainer.save(folder)
+            (folder / "README.md").write_text(model_card(recipe, summary), "utf-8")
+        if trainer.samples:
+            print_samples(samples_before[:SAMPLES_SHOWN], trainer.samples[:SAMPLES_SHOWN])
+        heading, *rows = headline_rows(before, after)
+        print_table(heading, rows)
+    note(f"The model is in {run.model}")
+    join_processes().wait_for_everyone()
+
+
+def _hardware(trainer: Trainer) -> dict[str, Any]:
+    is_cuda = trainer.device.type == "cuda"
+    return {
+        "device": torch.cuda.get_device_name(trainer.device) if is_cuda else "cpu",
+        "architecture": platform.machine(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "processes": process_count(),
+        "precision": "bf16" if trainer.dtype == torch.bfloat16 else "fp32",
+    }

@@ -1,0 +1,73 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # Tiny models only lose time to threads.
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("base"), "gpt2")
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("chat"), "llama", tiny.TEMPLATE)
+
+
+@pytest.fixture(scope="session")
+def encoder_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("encoder"), "distilbert", classifier=True)
+
+
+@pytest.fixture(scope="session")
+def chat_reward_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("judge"), "llama", tiny.TEMPLATE, classifier=True, seed=1)
+
+
+@pytest.fixture
+def policy_recipe(tmp_path, base_model):
+    prompts = [{"prompt": text} for text in ["One", "One more", "Two words here", "x", "The last prompt"]]
+    return {
+        "task": "policy",
+        "model": base_model,
+        "data": {"train": tiny.write_rows(tmp_path / "prompts.jsonl", prompts)},
+        "rewards": [{"function": f"{tiny.__file__}:vowel_share"}],
+        "generation": {"max_new_tokens": 6},
+        "optimizer": {"lr": 1e-3},
+        "precision": "fp32",
+        "steps": 2,
+        "batch_size": 6,
+        "output": str(tmp_path / "run"),
+    }
+
+
+@pytest.fixture
+def reward_recipe(tmp_path, chat_model):
+    """Replies that end in "!" win. They are as long as the ones that lose."""
+
+    def pairs(numbers):
+        return [{"prompt": f"Q{n}", "chosen": f"{n * 7}!", "rejected": f"{n * 7}?"} for n in numbers]
+
+    return {
+        "task": "reward",
+        "model": chat_model,
+        "data": {
+            "train": tiny.write_rows(tmp_path / "pairs.jsonl", pairs(range(24))),
+            "eval": tiny.write_rows(tmp_path / "held-out.jsonl", pairs(range(24, 34))),
+        },
+        "optimizer": {"lr": 3e-3},
+        "precision": "fp32",
+        "steps": 2,
+        "batch_size": 8,
+        "output": str(tmp_path / "reward-run"),
+    }
