@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlhf.errors import UserError
+from rlhf.version import __version__
 
 if TYPE_CHECKING:
     from rlhf.jobs import train, trainer
     from rlhf.recipe.loading import load_recipe
     from rlhf.reward.model import RewardModel
 
-__all__ = ["RewardModel", "UserError", "load_recipe", "train", "trainer"]
+__all__ = ["RewardModel", "UserError", "__version__", "load_recipe", "train", "trainer"]
 
 _HOMES = {
     "RewardModel": "rlhf.reward.model",

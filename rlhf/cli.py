@@ -30,6 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     score = command("score", "Score pairs or completions with a reward model, one JSON line a row.")
     score.add_argument("model", help="a reward model, or the run that trained it")
     score.add_argument("file", help="rows with chosen and rejected, or with a completion")
+    score.add_argument("--data.columns", dest="columns", help="your own names, as in '{chosen: good}'")
     score.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="fp32", help="default: fp32")
 
     generate = command("generate", "Sample from a run's starting and tuned models, side by side.")

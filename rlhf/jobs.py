@@ -27,10 +27,10 @@ def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: An
     runs = [Run(Path(str(stage.output))) for stage in plan]
     # Folders record recipes as written, with `stage:NAME`, so that recipe.yaml repeats the run anywhere.
     written = [*plan[:-1], whole]
-    identities = [run_identity(stage) for stage in [*whole.stages.values(), whole]]
 
     made_here = {str(run.model) for run in runs[:-1]}
     builders = [_check_inputs(stage, made_here) for stage in plan]
+    identities = [run_identity(stage) for stage in [*whole.stages.values(), whole]]
     for run, identity in reversed(list(zip(runs, identities, strict=True))):
         run.check_usable(identity)
     if runs[-1].finished:

@@ -32,23 +32,27 @@ class Weights:
         self._max_grad_norm = settings.max_grad_norm or math.inf
         self._skipped_in_a_row = 0
         self._pairs: list[tuple[nn.Parameter, Tensor]] = []
+        self._learning: list[tuple[nn.Parameter, Tensor]] = []
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [self._adopt(parameter, dtype) for parameter in parameters], "peak_lr": lr}
-                for parameters, lr in groups
-            ],
+            [{"params": self._adopt(parameters, dtype), "peak_lr": lr} for parameters, lr in groups],
             betas=settings.betas,
             eps=settings.eps,
             weight_decay=settings.weight_decay,
             fused=True,
         )
 
-    def _adopt(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
-        master = parameter.detach().float()
-        parameter.data = master.to(dtype)  # In fp32 the two share their memory.
-        parameter.grad_dtype = torch.float32
-        self._pairs.append((parameter, master))
-        return master
+    def _adopt(self, parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> list[Tensor]:
+        """The masters of those that learn. A frozen one keeps its master too, to be saved as it came."""
+        masters = []
+        for parameter in parameters:
+            master = parameter.detach().float()
+            parameter.data = master.to(dtype)  # In fp32 the two share their memory.
+            self._pairs.append((parameter, master))
+            if parameter.requires_grad:
+                parameter.grad_dtype = torch.float32
+                self._learning.append((parameter, master))
+                masters.append(master)
+        return masters
 
     def set_rate(self, factor: float) -> None:
         for group in self.optimizer.param_groups:
@@ -62,7 +66,7 @@ class Weights:
         finite = all(map(math.isfinite, norms))
         if finite:
             self.optimizer.step()
-            for parameter, master in self._pairs:
+            for parameter, master in self._learning:
                 if parameter.dtype != master.dtype:
                     parameter.copy_(master)
         self.optimizer.zero_grad()
@@ -76,12 +80,12 @@ class Weights:
         return norms[0] if finite else None
 
     def _collect_gradients(self) -> None:
-        for parameter, master in self._pairs:
+        for parameter, master in self._learning:
             # A process whose share was empty has no gradient, and must still join the sum.
             master.grad = torch.zeros_like(master) if parameter.grad is None else parameter.grad
             parameter.grad = None
         if process_count() > 1:
-            for request in [dist.all_reduce(master.grad, async_op=True) for _, master in self._pairs]:
+            for request in [dist.all_reduce(master.grad, async_op=True) for _, master in self._learning]:
                 request.wait()
 
     def _clip(self, masters: list[Tensor]) -> float:

@@ -16,6 +16,8 @@ class PromptRow:
     where: str
     columns: dict[str, Any] = field(default_factory=dict)
     """The row's other columns, which reward functions get by name."""
+    text: str | None = None
+    """The prompt as the file gave it, if that was a string. Reward functions then get strings."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Splits(Generic[Row]):
     """False when there were too few rows, and `eval` repeats training rows."""
 
 
-def read_rows(path: str, layout: Callable[[Record], Row], columns: Mapping[str, str]) -> list[Row]:
+def read_rows(path: str, layout: Callable[[Record], Row], columns: Mapping[str, str | None]) -> list[Row]:
     rows = [layout(Record(cells, where, columns)) for where, cells in read_records(path)]
     if not rows:
         raise UserError(f"{path} has no rows.")
@@ -76,7 +76,7 @@ def _split(settings: DataSettings, read: Callable[[str], list[Row]]) -> Splits[R
         (held if _lot(row) < settings.held_out else train).append(row)
     if len(rows) >= MIN_ROWS_TO_HOLD_OUT and train and held:
         return Splits(train, held[: settings.max_eval_rows], held_out=True)
-    note(f"No rows are held out, so evaluation repeats training rows. Give others with data.eval.")
+    note("No rows are held out, so evaluation repeats training rows. Give others with data.eval.")
     return Splits(rows, rows[: settings.max_eval_rows], held_out=False)
 
 

@@ -1,4 +1,4 @@
-"""The start-up check: a shortcut is used only where it gives the model's own numbers."""
+"""The start-up check: a shortcut is used only where it gives the model's own numbers, in fp32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.errors import UserError
 from rlhf.lm.language_model import Episodes, LanguageModel
 from rlhf.lm.packing import Ids
 from rlhf.lm.replies import random_streams
@@ -13,6 +14,7 @@ from rlhf.lm.sampler import DecodeLoop
 from rlhf.lm.trunk import Trunk
 from rlhf.terminal import note
 
+TOLERANCE = 1e-3
 # Families that tell attention about their sliding window, each with a test past the window's length.
 TESTED_WINDOWS = {"gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
@@ -28,7 +30,7 @@ def choose_trunk_path(trunk: Trunk, longest: int) -> bool:
     if reason is None:
         expected = trunk(PROBES, starts)
         trunk.set_packed(True)
-        reason = mismatch(lambda: trunk(PROBES, starts), expected, trunk.layers.dtype)
+        reason = mismatch(lambda: trunk(PROBES, starts), expected)
     trunk.set_packed(reason is None)
     return _report(trunk, "packing", reason)
 
@@ -36,10 +38,15 @@ def choose_trunk_path(trunk: Trunk, longest: int) -> bool:
 @torch.no_grad()
 def choose_paths(model: LanguageModel, longest: int) -> None:
     """Turn on the chunked head, packing and the decode loop, as far as each agrees with the plain pass."""
-    trunk, starts, dtype = model.trunk, [0] * len(PROBES), model.model.dtype
-    expected = model.own_logits(PROBES, starts).float() / model.temperature
+    trunk, starts = model.trunk, [0] * len(PROBES)
+    expected = model.own_logits(PROBES, starts) / model.temperature
+    # The first two probes share three tokens, whose logits must not depend on what follows them.
+    if mismatch(lambda: expected[len(PROBES[0]) :][:3], expected[:3]):
+        raise UserError(
+            f"{trunk.config.name_or_path} looks at later tokens, so it is not a causal language model."
+        )
     model.chunks_head = True
-    reason = mismatch(lambda: model.head.logits(trunk(PROBES, starts)), expected, dtype)
+    reason = mismatch(lambda: model.head.logits(trunk(PROBES, starts)), expected)
     model.chunks_head = _report(trunk, "the chunked head", reason)
     if model.chunks_head and choose_trunk_path(trunk, longest):
         model.owns_decode_loop = _report(trunk, "the decode loop", _decode_mismatch(model))
@@ -53,19 +60,18 @@ def _decode_mismatch(model: LanguageModel) -> str | None:
     states, _ = model(Episodes(PROBES, replies.ids))
     kept = replies.states
     assert kept is not None
-    return mismatch(lambda: kept.flatten(0, 1), states, states.dtype)
+    return mismatch(lambda: kept.flatten(0, 1), states)
 
 
-def mismatch(shortcut: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype) -> str | None:
+def mismatch(shortcut: Callable[[], Tensor], expected: Tensor) -> str | None:
     """Why `shortcut` does not give `expected` [rows, size], if it does not."""
     try:
-        error = shortcut().float() - expected.float()
+        error = shortcut() - expected
     except Exception as failure:  # Any model that the shortcut does not suit may fail in its own way.
         return _failure(failure)
     # Rows can share a large constant part, which would hide an error in the part that varies.
-    spread = (expected.float() - expected.float().mean(dim=0)).norm()
-    allowed = (1e-3 if dtype == torch.float32 else 0.1) * spread
-    return None if error.norm() <= allowed else "its numbers differ"
+    spread = expected - expected.mean(dim=0)
+    return None if error.norm() <= TOLERANCE * spread.norm() else "its numbers differ"
 
 
 def _failure(error: Exception) -> str:

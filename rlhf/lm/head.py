@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+# A CPU's fp32 product runs half as fast again when each block of the vocabulary stays in its cache.
+CPU_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Head:
@@ -29,9 +32,14 @@ class Head:
 
     def logits(self, states: Tensor) -> Tensor:
         """[states, width] → [states, vocabulary] in fp32, without gradients."""
-        return self.finish(
-            states.clone() if self.weight is None else F.linear(states, self.weight, self.bias)
-        )
+        if self.weight is None:
+            return self.finish(states.clone())
+        if not states.is_cpu or states.dtype != torch.float32:
+            return self.finish(F.linear(states, self.weight, self.bias))
+        products = states.new_empty(len(states), len(self.weight))
+        for block, weight in zip(products.split(CPU_BLOCK, dim=1), self.weight.split(CPU_BLOCK), strict=True):
+            block.copy_(states @ weight.T)
+        return self.finish(products if self.bias is None else products.add_(self.bias))
 
     def finish(self, products: Tensor) -> Tensor:
         """[states, vocabulary] What follows the matrix product, in fp32. May write over `products`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         with quiet_transformers():
             return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"Cannot load the model {name!r}: {cause}") from error
 
@@ -51,17 +52,11 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def load_model(
-    auto_class: Any,
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    new_head: bool = False,
-    **options: Any,
+    auto_class: Any, name: str, device: torch.device, new_head: bool = False, **options: Any
 ) -> PreTrainedModel:
-    """With dropout off. Weights that the checkpoint lacks are an error, unless they are a `new_head`."""
-    model, report = _load(
-        auto_class, name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=new_head, **options
-    )
+    """In fp32, with dropout off. Missing weights are an error, unless they are a `new_head`."""
+    options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": new_head}
+    model, report = _load(auto_class, name, **options)
     missing = sorted(report["missing_keys"])
     if new_head:
         missing = [key for key in missing if key.startswith(model.base_model_prefix) and "pooler" not in key]
@@ -71,6 +66,21 @@ def load_model(
             "A policy must be a causal language model, and a reward a trained sequence classifier."
         )
     return model.to(device).eval()
+
+
+def freeze_lower_layers(model: PreTrainedModel, share: float) -> None:
+    """Leave only the upper layers learning, and the head unless it is tied to the embeddings."""
+    if share == 0:
+        return
+    base = model.base_model
+    stacks = [module for module in base.modules() if isinstance(module, torch.nn.ModuleList)]
+    if not stacks:
+        raise UserError(f"freeze: found no list of layers in {type(model).__name__}. Set it to 0.")
+    layers = max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+    base.requires_grad_(False)
+    layers[int(share * len(layers)) :].requires_grad_(True)
+    if pooler := getattr(base, "pooler", None):  # BERT keeps the first half of its head here.
+        pooler.requires_grad_(True)
 
 
 def cast_parameters(module: torch.nn.Module, dtype: torch.dtype) -> None:
@@ -84,5 +94,6 @@ def context_length(config: Any, tokenizer: PreTrainedTokenizerBase) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     if positions is None:
         return min(tokenizer.model_max_length, 2**20)
-    # RoBERTa and its kin spend two positions on padding, which only their tokenizers record.
-    return tokenizer.model_max_length if tokenizer.model_max_length == positions - 2 else positions
+    # RoBERTa and its kin spend two positions on padding.
+    spends_two = "roberta" in config.model_type or tokenizer.model_max_length == positions - 2
+    return positions - 2 if spends_two else positions

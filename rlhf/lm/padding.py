@@ -8,7 +8,7 @@ from torch import Tensor
 from rlhf.lm.packing import Ids, group_by_length
 
 # Padding of this many tokens costs about as much as one more pass through the model.
-PADDING_SLACK = 160
+PADDING_SLACK = 64
 
 
 def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device, left: bool = False) -> dict[str, Tensor]:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
@@ -53,8 +55,13 @@ class PlainSampler:
             max_new_tokens=new_tokens, eos_token_id=list(self.stop_ids) or None, pad_token_id=0
         )
         trunk.set_packed(False)
+        # In bf16 the learner centres the head, and the samples must come from the same arithmetic.
+        head, layer = self.model.head.centred(), model.get_output_embeddings()
+        if head.weight is not None:
+            vars(layer)["forward"] = partial(F.linear, weight=head.weight, bias=head.bias)
         try:
             yield
         finally:
             model.generation_config = own_config
             trunk.set_packed(was_packed)
+            vars(layer).pop("forward", None)

@@ -81,17 +81,15 @@ class Renderer:
         for source in (self.tokenizer, model.config.get_text_config(), model.generation_config):
             given = getattr(source, "eos_token_id", None)
             stops.update(given if isinstance(given, list) else [] if given is None else [given])
-        if self.has_template:
-            turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
-            after_reply = self._apply_template(turns, False).rpartition(MARK)[2]
-            if closing := self._control_pattern.match(after_reply.lstrip()):
-                stops.add(self.tokenizer.convert_tokens_to_ids(closing[0]))
+        if end_of_turn := self._control_pattern.match(self._closing.lstrip()):
+            stops.add(self.tokenizer.convert_tokens_to_ids(end_of_turn[0]))
         return sorted(stops)
 
     def _render(self, prompt: Prompt, reply: Reply | None) -> Ids:
         answer = [] if reply is None else as_messages(reply, "assistant")
         if isinstance(prompt, str) and self._opening and prompt.startswith(self._opening):
-            return self._encode_marked(prompt + "".join(self._mark(turn["content"]) for turn in answer))
+            replies = (self._mark(turn["content"]) + self._closing for turn in answer)
+            return self._encode_marked(prompt + "".join(replies))
         messages = as_messages(prompt)
         if self.chat.system is not None and not any(turn["role"] == "system" for turn in messages):
             messages = [*as_messages(self.chat.system, "system"), *messages]
@@ -101,12 +99,20 @@ class Renderer:
         return self._encode_marked(self._apply_template(marked, add_generation_prompt=reply is None))
 
     @cached_property
+    def _example_chat(self) -> str:
+        turns = as_messages("Hi") + as_messages(MARK, "assistant")
+        return self._apply_template(turns, False) if self.has_template else ""
+
+    @property
     def _opening(self) -> str | None:
         """The control token that starts a rendered chat. A string that opens with it is not wrapped."""
-        if not self.has_template:
-            return None
-        found = self._control_pattern.match(self._apply_template([{"role": "user", "content": "Hi"}], True))
+        found = self._control_pattern.match(self._example_chat)
         return found[0] if found else None
+
+    @property
+    def _closing(self) -> str:
+        """What the template writes after a reply."""
+        return self._example_chat.rpartition(MARK)[2]
 
     def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
         try:
@@ -120,7 +126,8 @@ class Renderer:
             ) from error
 
     def _mark(self, text: str) -> str:
-        text = text.replace(MARK, "")
+        """Each control token's text, and the mark itself, becomes a number between two marks."""
+        text = text.replace(MARK, f"{MARK}{len(self._controls)}{MARK}")
         return self._control_pattern.sub(lambda found: f"{MARK}{self._controls.index(found[0])}{MARK}", text)
 
     def _encode_marked(self, text: str) -> Ids:
@@ -131,7 +138,7 @@ class Renderer:
         ids: Ids = []
         for place, part in enumerate(self._control_pattern.split(text)):
             is_text = place % 2 == 0
-            part = re.sub(rf"{MARK}(\d+){MARK}", lambda found: self._controls[int(found[1])], part)
+            part = re.sub(rf"{MARK}(\d+){MARK}", lambda found: [*self._controls, MARK][int(found[1])], part)
             ids += encode(part, add_special_tokens=False, split_special_tokens=is_text, verbose=False)
         return ids
 
@@ -142,9 +149,15 @@ class Renderer:
 
 
 def keep_fitting(
-    rows: Sequence[Row], fitted: Sequence[Fitted | None], limit: str
+    rows: Sequence[Row], render: Callable[[Row], Fitted | None], limit: str
 ) -> list[tuple[Row, Fitted]]:
     """The rows that fit, with their ids. Those that lost turns or were left out are reported."""
+    fitted = []
+    for row in rows:
+        try:
+            fitted.append(render(row))
+        except UserError as error:
+            raise UserError(f"{row.where}: {error}") from error
     if shortened := sum(fit.shortened for fit in fitted if fit):
         note(f"{shortened:,} of {len(rows):,} rows lost their oldest turns to fit {limit}.")
     results = [(row, fit) if fit else None for row, fit in zip(rows, fitted, strict=True)]

@@ -26,8 +26,10 @@ def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **ke
         given = _expand(_plain(source), _in_working_directory, ())
     else:
         given, name = _read(str(source), _in_working_directory, ()), Path(source).stem
-    for key, value in {**(overrides or {}), **keys}.items():
-        given = set_key(given, key, _plain(value))
+    changes = {**(overrides or {}), **keys}
+    # The preset changes first, so that it cannot undo another override.
+    for key in sorted(changes, key=lambda key: key != "algorithm.name"):
+        given = set_key(given, key, _plain(changes[key]))
     given["output"] = given.get("output") or f"runs/{name}"
     return validate(_expand(given, _in_working_directory, ()))
 

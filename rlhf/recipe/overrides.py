@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from rlhf.core.settings import PRESETS
 from rlhf.errors import UserError
 from rlhf.recipe.yaml_text import parse_yaml
 
@@ -17,12 +18,19 @@ def merge(base: Any, changes: Any) -> Any:
     """Mappings merge key by key, and anything else is replaced. `steps` and `epochs` replace each other."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    merged = dict(base)
+    merged = _without_old_preset(base, changes.get("name"))
     for key, value in changes.items():
-        if "task" in base and value is not None and _STANDS_FOR.get(key) not in changes:
-            merged.pop(_STANDS_FOR.get(key), None)
+        if "task" in base and key in _STANDS_FOR and value is not None and _STANDS_FOR[key] not in changes:
+            merged.pop(_STANDS_FOR[key], None)
         merged[key] = merge(base.get(key), value)
     return merged
+
+
+def _without_old_preset(section: dict[str, Any], new_name: Any) -> dict[str, Any]:
+    """A run's recipe.yaml spells its preset out, and those values must not outvote another preset's."""
+    is_renamed = str(new_name) in PRESETS and new_name != section.get("name")
+    old = PRESETS.get(str(section.get("name")), {}) if is_renamed else {}
+    return {key: value for key, value in section.items() if (key, value) not in old.items()}
 
 
 def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:
@@ -54,11 +62,11 @@ def parse_flags(flags: list[str]) -> dict[str, Any]:
         if not word.startswith("--") or (not has_value and text.startswith("--")):
             raise UserError(f"Cannot read {word!r}. Change a recipe's key with --key=value.")
         key = re.sub(r"\[(\d+)\]", r".\1", key)
-        overrides[key] = _parse_value(key, text)
+        overrides[key] = parse_value(key, text)
     return overrides
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     if text == "null":
         return None
     parts = key.split(".")

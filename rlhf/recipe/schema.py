@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
@@ -21,7 +22,7 @@ class DataSettings(Settings):
     """That share. Rows are picked by a hash of the prompt, so every stage holds out the same ones."""
     max_eval_rows: int = Field(2000, ge=1)
     """Evaluation uses at most this many of the held-out rows."""
-    columns: dict[str, str] = Field(default_factory=dict)
+    columns: dict[str, str | None] = Field(default_factory=dict)
     """Your own column names, as in `{prompt: ask, chosen: good, rejected: bad}`."""
 
 
@@ -81,6 +82,8 @@ class RewardSettings(Settings):
     def _name_function(self, function: str | Callable[..., Any] | None) -> str | None:
         if function is None or isinstance(function, str):
             return function
+        if isinstance(function, partial):
+            return f"{self._name_function(function.func)}{function.args, function.keywords}"
         named = function if inspect.isroutine(function) else type(function)
         home = named.__code__.co_filename if inspect.isfunction(named) else named.__module__
         return f"{home}:{named.__name__}"
@@ -115,6 +118,8 @@ class BaseRecipe(Settings):
     """The type of the arithmetic: `auto` is bf16 where the hardware has it. Master weights are fp32."""
     token_budget: int | None = Field(None, ge=1)
     """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
+    freeze: float = Field(0.0, ge=0, lt=1)
+    """The share of the lowest layers that do not learn. Above 0, the embeddings do not learn either."""
     lora: None = None
     """LoRA is not supported yet."""
     chat: ChatSettings = ChatSettings()

@@ -57,9 +57,9 @@ class RewardFunction:
         rows = [completion.row for completion in completions]
         offered = {name: [row.columns.get(name) for row in rows] for name in self.columns} | {
             # Copies, so that a function that edits its arguments cannot change what is trained on.
-            "prompts": [copy.deepcopy(row.prompt) for row in rows],
+            "prompts": [copy.deepcopy(row.text or row.prompt) for row in rows],
             "completions": [
-                reply.text if isinstance(reply.row.prompt, str) else as_messages(reply.text, "assistant")
+                reply.text if reply.row.text else as_messages(reply.text, "assistant")
                 for reply in completions
             ],
             "completion_ids": [list(completion.ids) for completion in completions],

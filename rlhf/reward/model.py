@@ -11,7 +11,7 @@ from rlhf.data.layouts import is_message
 from rlhf.data.rows import Prompt, Reply
 from rlhf.errors import UserError
 from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import context_length, load_config, load_model, load_tokenizer
+from rlhf.lm.loading import cast_parameters, context_length, load_config, load_model, load_tokenizer
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import ChatSettings, Precision
@@ -41,7 +41,7 @@ class RewardModel:
         name = str(Path(path, "model")) if Path(path, "model", "config.json").exists() else str(path)
         device = torch.device(device or default_device())
         config, tokenizer = load_config(name), load_tokenizer(name)
-        model = load_model(AutoModelForSequenceClassification, name, device, compute_dtype(precision, device))
+        model = load_model(AutoModelForSequenceClassification, name, device)
         if config.num_labels != 1:
             raise UserError(
                 f"{name} has {config.num_labels} outputs, and a reward model has one. "
@@ -50,7 +50,9 @@ class RewardModel:
         saved = getattr(config, CONFIG_KEY, {})
         limit = context_length(config, tokenizer)
         renderer = Renderer(tokenizer, ChatSettings(**saved.get("chat", {})))
-        return cls(Scorer(model.requires_grad_(False), limit), renderer, limit, saved.get("offset", 0.0))
+        scorer = Scorer(model.requires_grad_(False), limit)
+        cast_parameters(scorer, compute_dtype(precision, device))
+        return cls(scorer, renderer, limit, saved.get("offset", 0.0))
 
     def score(self, prompts: Sequence[Prompt | None], completions: Sequence[Reply]) -> list[float]:
         """The raw logit for each completion. Prompts and completions are strings or lists of messages."""

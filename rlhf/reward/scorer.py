@@ -70,4 +70,4 @@ class Scorer(nn.Module):
     @torch.no_grad()
     def _reads_last_token(self, trunk: Trunk) -> bool:
         expected = torch.cat([self._own_scores([ids]) for ids in PROBES])
-        return mismatch(lambda: self._trunk_scores(trunk, PROBES), expected, self.model.dtype) is None
+        return mismatch(lambda: self._trunk_scores(trunk, PROBES), expected) is None

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.lm.loading import load_config, load_model, quiet_transformers
+from rlhf.lm.packing import Ids
 
 
 def load_with_score_head(name: str, device: torch.device) -> PreTrainedModel:
@@ -11,27 +12,26 @@ def load_with_score_head(name: str, device: torch.device) -> PreTrainedModel:
     config = load_config(name)
     is_trained = config.num_labels == 1 and "SequenceClassification" in str(config.architectures)
     config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, None
-    model = load_model(AutoModelForSequenceClassification, name, device, torch.float32, True, config=config)
+    model = load_model(AutoModelForSequenceClassification, name, device, new_head=True, config=config)
     if not is_trained and isinstance(getattr(model, "score", None), torch.nn.Linear):
         torch.nn.init.normal_(model.score.weight, std=(model.score.in_features + 1) ** -0.5)
     return model
 
 
-def choose_pad_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, last_ids: set[int]) -> None:
-    """Give the model and tokenizer one pad token that is not among `last_ids`, the ids that end texts.
+def choose_pad_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: list[Ids]) -> None:
+    """Give the model and its tokenizer one pad token, which none of `texts` ends in.
 
     transformers reads a decoder's score at the last token that is not padding. Where texts end in the pad
     token, as when it is also the end of turn, the score would be read one token early.
     """
-    candidates = [tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.all_special_ids]
-    pad_id = next((id_ for id_ in candidates if id_ is not None and id_ not in last_ids), None)
-    if pad_id is None:
-        tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
-        if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+    if tokenizer.pad_token_id in {None, *(ids[-1] for ids in texts)}:
+        unused = set(tokenizer.all_special_ids).difference(*texts)
+        spare = tokenizer.convert_ids_to_tokens(min(unused)) if unused else "<|reward_pad|>"
+        tokenizer.add_special_tokens({"pad_token": spare})
+        if tokenizer.pad_token_id >= model.get_input_embeddings().num_embeddings:
             with quiet_transformers():
                 model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    else:
-        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+        model.get_input_embeddings().padding_idx = None  # The old pad token is a real one, and must learn.
     # Left padding would shift the positions of models that count them from the start of the row.
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id

@@ -3,8 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,20 +65,23 @@ class Run:
         (self.path / "recipe.yaml").write_text(to_yaml(recipe.model_dump(mode="json")), "utf-8")
         for log in ("metrics.jsonl", "samples.jsonl"):
             (self.path / log).unlink(missing_ok=True)
+        shutil.rmtree(self.partial_model, ignore_errors=True)
 
     def append(self, log: str, lines: Iterable[dict[str, Any]]) -> None:
         if text := "".join(json.dumps(_finite(line)) + "\n" for line in lines):
             with (self.path / log).open("a", encoding="utf-8") as file:
                 file.write(text)
 
-    @contextmanager
-    def finishing(self, summary: dict[str, Any]) -> Iterator[Path]:
-        """Yields a folder for the model, which becomes `model/` once it is whole."""
-        partial = self.path / "model.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        yield partial
+    @property
+    def partial_model(self) -> Path:
+        """Where the model is written. `keep_model` renames it once it is whole."""
+        return self.path / "model.partial"
+
+    def keep_model(self) -> None:
         shutil.rmtree(self.model, ignore_errors=True)
-        partial.rename(self.model)
+        self.partial_model.rename(self.model)
+
+    def finish(self, summary: dict[str, Any]) -> None:
         self._write_json("summary.json", summary)
 
     @property

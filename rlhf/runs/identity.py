@@ -1,11 +1,14 @@
 """What makes two runs the same run: the recipe's keys, and the contents of the files that it names."""
 
 import hashlib
+import sys
 from pathlib import Path
 from typing import Any
 
 from rlhf.recipe.paths import is_template_source
 from rlhf.recipe.schema import Recipe
+
+BLOCKS, BLOCK_SIZE = 1024, 4096
 
 
 def run_identity(recipe: Recipe) -> dict[str, Any]:
@@ -22,7 +25,8 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
             reward["model"] = _model(reward["model"])
         else:
             home, _, name = reward["function"].rpartition(":")
-            reward["function"] = f"{_file(home)}:{name}"
+            source = getattr(sys.modules.get(home), "__file__", home)  # A module counts once it is imported.
+            reward["function"] = f"{_file(source)}:{name}"
     return identity
 
 
@@ -39,15 +43,17 @@ def differences(stored: Any, given: Any, key: str = "") -> list[str]:
 
 
 def _model(name: str) -> str:
-    """Weights are too large to read whole at every start, so a file counts by its size and its last bytes."""
+    """Weights are too large to read whole at every start, so blocks from all over each file stand for it."""
     if not Path(name).is_dir():
         return name
     digest = hashlib.sha256()
-    for path in sorted([*Path(name).glob("config.json"), *Path(name).glob("*.safetensors")]):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            file.seek(max(size - 2**20, 0))
-            digest.update(b"%d" % size + file.read())
+    for pattern in ("config.json", "*.safetensors", "pytorch_model*.bin"):
+        for path in sorted(Path(name).glob(pattern)):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(size // BLOCKS, BLOCK_SIZE)):
+                    file.seek(start)
+                    digest.update(file.read(BLOCK_SIZE))
     return f"sha256:{digest.hexdigest()}"
 
 

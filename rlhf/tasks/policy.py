@@ -15,7 +15,7 @@ from rlhf.data.order import batch_rows
 from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
 from rlhf.lm.collector import Collector, RenderedPrompt
-from rlhf.lm.loading import cast_parameters, load_tokenizer
+from rlhf.lm.loading import cast_parameters, freeze_lower_layers, load_tokenizer
 from rlhf.lm.policy import TokenPolicy
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.sampler import build_sampler
@@ -62,6 +62,7 @@ class PolicyTrainer(Trainer):
             reference = language_model.frozen_copy()
             cast_parameters(reference, self.dtype)
         critic = build_critic(recipe, language_model, self.tokenizer)
+        freeze_lower_layers(self.model, recipe.freeze)
         self.weights = Weights(parameter_groups(recipe, language_model, critic), recipe.optimizer, self.dtype)
 
         policy = TokenPolicy(language_model, critic, recipe.token_budget or token_budget(self.model))

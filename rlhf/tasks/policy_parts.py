@@ -24,13 +24,11 @@ def render_prompts(rows: list[PromptRow], renderer: Renderer, recipe: PolicyReci
             f"generation.max_new_tokens is {new_tokens}, but the model takes {context} tokens in all."
         )
     limit = min(recipe.data.max_prompt_tokens, context - new_tokens)
-    fitted = [renderer.prompt(row.prompt, limit) for row in rows]
+    described = f"{limit} tokens (data.max_prompt_tokens, or the model's limit)"
     numbers: dict[tuple[int, ...], int] = {}
     return [
         RenderedPrompt(row, fit.ids[0], numbers.setdefault(tuple(fit.ids[0]), len(numbers)))
-        for row, fit in keep_fitting(
-            rows, fitted, f"{limit} tokens (data.max_prompt_tokens, or the model's limit)"
-        )
+        for row, fit in keep_fitting(rows, lambda row: renderer.prompt(row.prompt, limit), described)
     ]
 
 
@@ -38,7 +36,7 @@ def load_language_model(
     name: str, settings: GenerationSettings, longest: int, device: torch.device
 ) -> LanguageModel:
     """In fp32, on the fastest path that gives its own numbers for texts of up to `longest` tokens."""
-    model = LanguageModel(load_model(AutoModelForCausalLM, name, device, torch.float32), settings.temperature)
+    model = LanguageModel(load_model(AutoModelForCausalLM, name, device), settings.temperature)
     choose_paths(model, longest)
     return model
 

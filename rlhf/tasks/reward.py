@@ -10,7 +10,7 @@ from rlhf.core.weights import Weights
 from rlhf.data.order import batch_rows
 from rlhf.data.rows import ReplyRow, as_messages
 from rlhf.data.splits import Splits
-from rlhf.lm.loading import context_length, load_config, load_tokenizer
+from rlhf.lm.loading import context_length, freeze_lower_layers, load_config, load_tokenizer
 from rlhf.lm.packing import Ids
 from rlhf.lm.rendering import Renderer, keep_fitting
 from rlhf.lm.sizes import token_budget
@@ -43,9 +43,8 @@ class RewardTrainer(Trainer):
         self.steps = recipe.step_count(len(self.train_pairs), recipe.batch_size)
 
         self.model = load_with_score_head(recipe.model, self.device)
-        choose_pad_token(
-            self.model, self.tokenizer, {ids[-1] for pair in self.train_pairs for ids in pair.sides}
-        )
+        choose_pad_token(self.model, self.tokenizer, [ids for pair in self.train_pairs for ids in pair.sides])
+        freeze_lower_layers(self.model, recipe.freeze)
         self.scorer = Scorer(self.model, limit)
         self.weights = Weights([(self.model.parameters(), recipe.optimizer.lr)], recipe.optimizer, self.dtype)
         self.token_budget = recipe.token_budget or token_budget(self.model)
@@ -98,9 +97,11 @@ class RewardTrainer(Trainer):
 
 
 def _render_pairs(rows: list[ReplyRow], renderer: Renderer, limit: int) -> list[Pair]:
-    fitted = [renderer.replies(row.prompt, row.replies, limit) for row in rows]
+    described = f"{limit} tokens (data.max_tokens, or the model's limit)"
     pairs = []
-    for row, fit in keep_fitting(rows, fitted, f"{limit} tokens (data.max_tokens, or the model's limit)"):
+    for row, fit in keep_fitting(
+        rows, lambda row: renderer.replies(row.prompt, row.replies, limit), described
+    ):
         chosen, rejected = (sum(len(turn["content"]) for turn in as_messages(reply)) for reply in row.replies)
         pairs.append(Pair(fit.ids, chosen - rejected))
     return pairs

@@ -3,10 +3,11 @@
 import os
 import platform
 import time
-from importlib.metadata import version
 from typing import Any
 
+import accelerate
 import torch
+import transformers
 
 from rlhf.core.distributed import process_count, process_index
 from rlhf.recipe.schema import Recipe
@@ -16,6 +17,7 @@ from rlhf.runs.progress import progress
 from rlhf.runs.tables import headline_rows, print_samples, print_table
 from rlhf.tasks.base import Trainer, join_processes
 from rlhf.terminal import note
+from rlhf.version import __version__
 
 SAMPLES_SHOWN = 6
 
@@ -44,6 +46,10 @@ def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
                 run.append("metrics.jsonl", [metrics])
             log_samples("train")
             show(metrics)
+    # Saved first, so that a reward that fails in the last evaluation does not cost the model.
+    trainer.save(run.partial_model)
+    if is_main:
+        run.keep_model()
     after = trainer.evaluate()
     log_samples("eval")
 
@@ -53,19 +59,22 @@ def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
             "steps": trainer.steps,
             "seconds": time.perf_counter() - started,
             "eval": {"before": before, "after": after},
-            "versions": {"python": platform.python_version()}
-            | {name: version(name) for name in ("rlhf", "torch", "transformers", "accelerate")},
+            "versions": _versions(),
             "hardware": hardware,
         }
-        with run.finishing(summary) as folder:
-            trainer.save(folder)
-            (folder / "README.md").write_text(model_card(recipe, summary), "utf-8")
+        (run.model / "README.md").write_text(model_card(recipe, summary), "utf-8")
+        run.finish(summary)
         if trainer.samples:
             print_samples(samples_before[:SAMPLES_SHOWN], trainer.samples[:SAMPLES_SHOWN])
         heading, *rows = headline_rows(before, after)
         print_table(heading, rows)
     note(f"The model is in {run.model}")
     join_processes().wait_for_everyone()
+
+
+def _versions() -> dict[str, str]:
+    packages = {package.__name__: str(package.__version__) for package in (torch, transformers, accelerate)}
+    return {"python": platform.python_version(), "rlhf": __version__} | packages
 
 
 def _hardware(trainer: Trainer) -> dict[str, Any]:
