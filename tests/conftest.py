@@ -41,7 +41,7 @@ def policy_recipe(tmp_path, base_model):
         "task": "policy",
         "model": base_model,
         "data": {"train": tiny.write_rows(tmp_path / "prompts.jsonl", prompts)},
-        "rewards": [{"function": f"{tiny.__file__}:vowel_share"}],
+        "rewards": [{"function": f"{tiny.__file__}:mean_id"}],
         "generation": {"max_new_tokens": 6},
         "optimizer": {"lr": 1e-3},
         "precision": "fp32",

@@ -55,10 +55,11 @@ FAMILIES = {
     "phi": _GROUPED,
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "roberta": _COMMON | {"intermediate_size": 48},
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "max_position_embeddings": 256},
 }
 PLAIN_FAMILIES = ["bloom", "lfm2"]
-PACKED_FAMILIES = [name for name in FAMILIES if name not in [*PLAIN_FAMILIES, "distilbert"]]
+PACKED_FAMILIES = [name for name in FAMILIES if name not in [*PLAIN_FAMILIES, "roberta", "distilbert"]]
 
 
 def make_tokenizer(template=None):
@@ -114,3 +115,8 @@ def vowel_share(completions, **_):
     """A reward that a byte-level model can learn in a few steps."""
     texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
     return [sum(letter in "aeiouAEIOU" for letter in text) / 2 for text in texts]
+
+
+def mean_id(completion_ids, **_):
+    """A reward that differs for nearly every reply."""
+    return [sum(ids) / len(ids) / 100 for ids in completion_ids]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from rlhf import UserError
 from rlhf.lm.language_model import Episodes
 from rlhf.lm.plain_sampler import PlainSampler
 from rlhf.lm.replies import random_streams
@@ -90,3 +91,8 @@ def test_a_trunk_that_mixes_tokens_outside_attention_is_not_packed(capsys):
 def test_what_the_probe_is_too_short_to_see_is_read_from_the_config(changes):
     assert checked(make_model(**changes), longest=32).trunk.packed
     assert not checked(make_model(**changes), longest=33).trunk.packed
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(UserError, match="not a causal language model"):
+        checked(make_model("roberta"))
