@@ -70,7 +70,10 @@ def _table(file: TextIO, path: Path) -> Records:
     file.seek(0)
     # Spreadsheets write semicolons where the comma is the decimal sign.
     separators = "\t" if ".tsv" in path.name.lower() else ",;\t"
-    reader = csv.reader(file, delimiter=max(separators, key=header_line.count), strict=True)
+    separator = max(separators, key=header_line.count)
+    # A reply's leading space matters, unless the header shows that every separator has one after it.
+    is_spaced = header_line.count(f"{separator} ") == header_line.count(separator) > 0
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     start = 1
     try:

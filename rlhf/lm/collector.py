@@ -43,12 +43,9 @@ class Collector:
         prompts = [batch[place] for place in places]
         prompt_ids = [prompt.ids for prompt in prompts]
         replies = self.sampler.sample(prompt_ids, random_streams(seed, places, self.settings.max_new_tokens))
-        completions = [
-            Completion(
-                prompt.row, self.renderer.decode_reply(prompt.ids, ids[:-1] if done else ids), ids, done
-            )
-            for prompt, ids, done in zip(prompts, replies.ids, replies.finished, strict=True)
-        ]
+        texts = map(self.renderer.decode_reply, prompt_ids, replies.without_stops)
+        rows = [prompt.row for prompt in prompts]
+        completions = list(map(Completion, rows, texts, replies.ids, replies.finished))
         scores = self.reward(completions) if completions else []
 
         episodes = Episodes(prompt_ids, replies.ids)

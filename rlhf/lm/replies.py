@@ -22,6 +22,10 @@ class Replies:
     states: Tensor | None
     """[batch, time, width] The hidden state that each token was drawn from, if the sampler keeps them."""
 
+    @property
+    def without_stops(self) -> list[Ids]:
+        return [ids[:-1] if finished else ids for ids, finished in zip(self.ids, self.finished, strict=True)]
+
     @classmethod
     def cut_at_stops(
         cls, tokens: Tensor, stop_ids: Sequence[int], log_prob: Tensor, states: Tensor | None

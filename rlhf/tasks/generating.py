@@ -28,9 +28,5 @@ def generate(
     cast_parameters(model, compute_dtype(recipe.precision, device))
     sampler = build_sampler(model, renderer.stop_ids(model.model), token_budget(model.model))
     replies = sampler.sample(prompt_ids, random_streams([seed], range(len(prompts)), new_tokens))
-    return [
-        {"prompt": prompt, "completion": renderer.decode_reply(ids, reply[:-1] if finished else reply)}
-        for prompt, ids, reply, finished in zip(
-            prompts, prompt_ids, replies.ids, replies.finished, strict=True
-        )
-    ]
+    texts = map(renderer.decode_reply, prompt_ids, replies.without_stops)
+    return [{"prompt": prompt, "completion": text} for prompt, text in zip(prompts, texts, strict=True)]
