@@ -6,7 +6,7 @@ model: distilbert/distilgpt2
 freeze: 0.34
 rewards:
   - model: runs/sentiment-reward/model
-# Fresh samples teach more than a second pass over old ones, for the same arithmetic.
+# One epoch spends the time on fresh samples. The trust region applies with --algorithm.name=ppo-penalty.
 algorithm: {name: ppo-clip, epochs: 1, minibatches: 2, gae_lambda: 0.95, trust_region: {target: 0.001}}
 reference_kl: {coefficient: 0.24, target: 4.8, horizon: 8}
 generation: {max_new_tokens: 20}
