@@ -49,7 +49,7 @@ FILES = {
     "lines.json": LINES.encode(),
     "a.csv": table(",").encode(),
     "excel.CSV": table(";", (" Prompt", "Chosen ", "REJECTED")).encode("utf-8-sig"),
-    "typed.csv": ('prompt, chosen, rejected' + '\n"Say ""thé"",\nplease; now", 007, "NA"' * 2).encode(),
+    "typed.csv": ("prompt, chosen, rejected" + '\n"Say ""thé"",\nplease; now", 007, "NA"' * 2).encode(),
     "a.tsv": table("\t").encode(),
 }
 
