@@ -57,14 +57,14 @@ def is_message(turn: Any) -> bool:
 
 
 def prompt_row(record: Record) -> PromptRow:
-    given = pair_row(record).prompt if "chosen" in record.cells else _given_prompt(record)
+    text = _given_prompt(record)
+    given = pair_row(record).prompt if "chosen" in record.cells else text
     if given is None or (given == "" and "chosen" in record.cells):
         raise record.lacks("prompt")
     prompt = _complete(given, record)
     if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt = prompt[:-1]  # The policy writes that turn.
     others = {name: cell for name, cell in record.cells.items() if name != "prompt"}
-    text = _given_prompt(record)
     return PromptRow(prompt, record.where, others, text if isinstance(text, str) else None)
 
 
