@@ -7,13 +7,31 @@ from rlhf.errors import UserError
 from rlhf.version import __version__
 
 if TYPE_CHECKING:
+    from rlhf.control.policy import ControlPolicy
+    from rlhf.core.advantages import Estimate, Estimator
+    from rlhf.core.objectives import Objective
     from rlhf.jobs import train, trainer
     from rlhf.recipe.loading import load_recipe
     from rlhf.reward.model import RewardModel
 
-__all__ = ["RewardModel", "UserError", "__version__", "load_recipe", "train", "trainer"]
+__all__ = [
+    "ControlPolicy",
+    "Estimate",
+    "Estimator",
+    "Objective",
+    "RewardModel",
+    "UserError",
+    "__version__",
+    "load_recipe",
+    "train",
+    "trainer",
+]
 
 _HOMES = {
+    "ControlPolicy": "rlhf.control.policy",
+    "Estimate": "rlhf.core.advantages",
+    "Estimator": "rlhf.core.advantages",
+    "Objective": "rlhf.core.objectives",
     "RewardModel": "rlhf.reward.model",
     "load_recipe": "rlhf.recipe.loading",
     "train": "rlhf.jobs",

@@ -1,17 +1,13 @@
 """Training, from Python or the command line. All that can be checked is checked before torch loads."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlhf.data.splits import read_pairs, read_prompts
-from rlhf.errors import UserError
+from rlhf.preparing import prepare
 from rlhf.recipe.loading import Source, load_recipe
-from rlhf.recipe.paths import check_model_exists, is_template_source
-from rlhf.recipe.schema import PolicyRecipe, Recipe
 from rlhf.recipe.stages import plan_stages
-from rlhf.reward.functions import RewardFunction
 from rlhf.runs.folder import Run
 from rlhf.runs.identity import run_identity
 from rlhf.terminal import is_main_process, note
@@ -29,7 +25,7 @@ def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: An
     written = [*plan[:-1], whole]
 
     made_here = {str(run.model) for run in runs[:-1]}
-    builders = [_check_inputs(stage, made_here) for stage in plan]
+    builders = [prepare(stage, made_here) for stage in plan]
     identities = [run_identity(stage) for stage in [*whole.stages.values(), whole]]
     for run, identity in reversed(list(zip(runs, identities, strict=True))):
         run.check_usable(identity)
@@ -37,11 +33,11 @@ def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: An
         note(f"{runs[-1].path} is finished, and is left as it is.")
         return runs[-1]
 
-    from rlhf.tasks.base import join_processes
+    from rlhf.core.distributed import wait_for_all
     from rlhf.tasks.running import run_to_end
 
     def begin(place: int) -> None:
-        join_processes().wait_for_everyone()  # Until every process has looked at the folder as it was.
+        wait_for_all()  # Until every process has looked at the folder as it was.
         if is_main_process():
             runs[place].begin(written[place], identities[place])
 
@@ -50,7 +46,7 @@ def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: An
         if run.finished:
             note(f"{title}{run.path} is finished.")
             continue
-        note(f"{title}{'Training a reward model from' if stage.task == 'reward' else 'Tuning'} {stage.model}")
+        note(title + stage.title)
         if run.has_steps:
             note(f"{run.path} holds an unfinished attempt, which starts again from step 0.")
         stage_trainer = build()
@@ -65,40 +61,4 @@ def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: An
 def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> "Trainer":
     """A trainer to drive from your own loop. It writes nothing until you call `save`."""
     stage = plan_stages(load_recipe(recipe, overrides, **keys))[-1]
-    return _check_inputs(stage, set())()
-
-
-def _check_inputs(recipe: Recipe, made_here: set[str]) -> Callable[[], "Trainer"]:
-    """Read the data and import the reward functions. Returns the function that loads the models."""
-    rewards = recipe.rewards if isinstance(recipe, PolicyRecipe) else []
-    for model in [recipe.model, *(reward.model for reward in rewards)]:
-        if model is not None and model not in made_here:
-            check_model_exists(model)
-    template = recipe.chat.template
-    if template is not None and not is_template_source(template) and not Path(template).is_file():
-        raise UserError(f"chat.template: there is no file {template}.")
-
-    if not isinstance(recipe, PolicyRecipe):
-        pairs = read_pairs(recipe.data)
-
-        def reward_trainer() -> "Trainer":
-            from rlhf.tasks.reward import RewardTrainer
-
-            return RewardTrainer(recipe, pairs)
-
-        return reward_trainer
-
-    prompts = read_prompts(recipe.data)
-    columns = sorted({name for row in prompts.train + prompts.eval for name in row.columns})
-    functions = {
-        place: RewardFunction(reward.function, reward.args, columns)
-        for place, reward in enumerate(rewards)
-        if reward.function is not None
-    }
-
-    def policy_trainer() -> "Trainer":
-        from rlhf.tasks.policy import PolicyTrainer
-
-        return PolicyTrainer(recipe, prompts, functions)
-
-    return policy_trainer
+    return prepare(stage, set())()

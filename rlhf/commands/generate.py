@@ -16,7 +16,8 @@ def run(run: str, prompt: list[str], samples: int, max_new_tokens: int | None, s
         raise UserError(f"{run} is not the folder of a finished run.")
     recipe = plan_stages(load_recipe(folder.path / "recipe.yaml", output=folder.path))[-1]
     if not isinstance(recipe, PolicyRecipe):
-        raise UserError(f"{run} trained a reward model, which writes no text. Use `rlhf score` with it.")
+        hint = " Use `rlhf score` with it." if recipe.task == "reward" else ""
+        raise UserError(f"{run} trained a {recipe.task} model, which writes no text.{hint}")
 
     from rlhf.tasks.generating import generate
 

@@ -17,6 +17,11 @@ def process_index() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def wait_for_all() -> None:
+    if process_count() > 1:
+        dist.barrier()
+
+
 def own_share(size: int) -> range:
     """This process's places in a global batch. Shares are consecutive and differ by at most one."""
     index, count = process_index(), process_count()

@@ -1,5 +1,6 @@
 """The two things called "adaptive KL": PPO-Penalty's trust region, and RLHF's leash to a reference."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -21,6 +22,15 @@ class TrustRegion:
         elif update_kl > self.target * 1.5:
             self.coefficient = min(self.coefficient * 2, 1e4)
 
+    def damping(self, advantage_variance: float) -> float:
+        """A factor on the learning rate, since Adam's steps do not shrink as β grows.
+
+        The penalised objective peaks at a KL of at most Var(A)/2β². Once β puts that inside the target, any
+        excess is the optimiser's overshoot, and from there each doubling of β halves a step's KL.
+        """
+        enough = math.sqrt(advantage_variance / (2 * self.target))
+        return min(1.0, math.sqrt(enough / self.coefficient))
+
 
 @dataclass
 class Leash:
@@ -30,10 +40,18 @@ class Leash:
     target: float | None
     horizon: float
     """In steps."""
+    in_loss: bool = False
+    """Whether the learner uses `loss` in place of `charge`."""
 
     def charge(self, rollout: Rollout) -> Rollout:
         """Each action's reward loses β·log(π/π_ref)."""
         return replace(rollout, rewards=rollout.rewards - self.coefficient * log_ratio(rollout))
+
+    def loss(self, log_prob: Tensor, ratio: Tensor, batch: Rollout) -> Tensor:
+        """β·KL(π ‖ π_ref) in each state, in expectation, and so is its gradient. All are [batch, time]."""
+        assert batch.reference_log_prob is not None
+        distance = weighted(log_prob - batch.reference_log_prob, batch.action_mask)
+        return self.coefficient * (ratio * distance - ratio + 1)
 
     def adapt(self, reference_kl: float) -> None:
         if self.target is not None:

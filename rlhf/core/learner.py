@@ -3,122 +3,130 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.core.advantages import Estimate
-from rlhf.core.algorithms import ESTIMATORS, OBJECTIVES
+from rlhf.core.algorithms import Algorithm
 from rlhf.core.distributed import gather, total
+from rlhf.core.kl import Leash
 from rlhf.core.objectives import Terms, probability_ratio, value_loss
 from rlhf.core.policy import Needs, Outputs, Policy
 from rlhf.core.rollout import Rollout
-from rlhf.core.settings import AlgorithmSettings
-from rlhf.core.statistics import explained_variance, mean, weighted, whiten
+from rlhf.core.statistics import explained_variance, mean, mean_metrics, variance, weighted, whiten
 from rlhf.core.weights import Weights
 
 
 class Learner:
-    def __init__(self, policy: Policy, weights: Weights, settings: AlgorithmSettings) -> None:
-        self.policy = policy
-        self.weights = weights
-        self.settings = settings
-        self.estimator = ESTIMATORS[settings.advantage](settings)
-        self.objective = OBJECTIVES[settings.objective](settings)
-        self.needs = Needs(value=True, entropy=settings.entropy_bonus > 0, kl_to_old=self.objective.kl_to_old)
+    def __init__(
+        self, policy: Policy, weights: Weights, algorithm: Algorithm, leash: Leash | None = None
+    ) -> None:
+        self.policy, self.weights, self.leash = policy, weights, leash
+        self.estimator, self.objective = algorithm.estimator, algorithm.objective
+        self.settings = algorithm.settings
+        self.needs = Needs(
+            value=self.estimator.uses_critic,
+            entropy=self.settings.entropy_bonus > 0,
+            kl_to_old=self.objective.kl_to_old,
+        )
 
     def update(self, rollout: Rollout, random: np.random.Generator) -> dict[str, float]:
         """Learn from one rollout. `random` deals the minibatches, and must be alike on all processes."""
-        rollout = replace(rollout)  # The old policy is written into this copy.
-        advantages, returns = self.estimator(rollout)
-        if self.settings.whiten:
-            advantages = whiten(advantages, rollout.action_weights)
-        estimate = Estimate(advantages, returns)
+        rollout = self._with_estimate(rollout)
+        if self.policy.memoryless:
+            rollout = rollout.by_action(loss_shares(rollout, self.settings.aggregate))
+        assert rollout.advantages is not None
+        self.weights.damping = self.objective.damping(variance(rollout.advantages, rollout.action_weights))
 
         if self.needs.kl_to_old:
             self.policy.mark_old()
+        else:
+            rollout.distribution = None  # It is large, and each micro-batch would copy it.
         # With one minibatch, the first epoch's own forward pass is the old policy's.
-        at_old_policy = rollout.log_prob is None
-        if at_old_policy and self.settings.minibatches > 1:
+        if rollout.log_prob is None and self.settings.minibatches > 1:
             with torch.no_grad():
                 for rows in self.policy.split(rollout):
-                    self._forward_as_old(rollout, rows, Needs(kl_to_old=self.needs.kl_to_old))
-            at_old_policy = False
+                    self._forward_as_old(rollout[rows], Needs(kl_to_old=self.needs.kl_to_old), rollout, rows)
 
-        logged: dict[str, list[float]] = defaultdict(list)
-        for rows in self._minibatches(rollout, random):
-            for name, value in self._gradient_step(rollout, estimate, rows, at_old_policy).items():
-                logged[name].append(value)
-            at_old_policy = False
-
-        metrics = {name: fmean(values) for name, values in logged.items()}
-        metrics["explained_variance"] = explained_variance(rollout.values, returns, rollout.action_weights)
-        if self.needs.kl_to_old and logged:
+        updates = [self._gradient_step(rollout, rows) for rows in self._minibatches(rollout, random)]
+        metrics = mean_metrics(updates)
+        if rollout.values is not None and rollout.returns is not None:
+            explained = explained_variance(rollout.values, rollout.returns, rollout.action_weights)
+            metrics["explained_variance"] = explained
+        if self.needs.kl_to_old and updates:
             metrics |= self.objective.adapt(self._kl_to_old(rollout))
         return metrics
+
+    @torch.no_grad()
+    def _with_estimate(self, rollout: Rollout) -> Rollout:
+        """A copy with advantages and returns, which are 0 wherever they do not count."""
+        if self.leash and not self.leash.in_loss:
+            rollout = self.leash.charge(rollout)
+        advantages, returns = self.estimator(rollout)
+        counts = rollout.action_weights > 0
+        if self.settings.whiten:
+            advantages = whiten(advantages, rollout.action_weights)
+        returns = None if returns is None else weighted(returns, counts)
+        return replace(rollout, advantages=weighted(advantages, counts), returns=returns)
 
     def _minibatches(self, rollout: Rollout, random: np.random.Generator) -> Iterator[Tensor]:
         """This process's rows of each minibatch. The deal is global, so it ignores how rows are shared."""
         size = int(total(torch.ones_like(rollout.places)))
         for _ in range(self.settings.epochs):
-            deal = rollout.places.new_tensor(random.permutation(size) % self.settings.minibatches)
+            deal = torch.as_tensor(random.permutation(size) % self.settings.minibatches).to(rollout.places)
+            own = torch.where(rollout.weights > 0, deal[rollout.places], -1)
             for minibatch in range(self.settings.minibatches):
-                members = (deal[rollout.places] == minibatch) & (rollout.weights > 0)
-                if total(members) > 0:
+                if total(members := own == minibatch) > 0:
                     yield members.nonzero()[:, 0]
 
-    def _gradient_step(
-        self, rollout: Rollout, estimate: Estimate, rows: Tensor, at_old_policy: bool
-    ) -> dict[str, float]:
+    def _gradient_step(self, rollout: Rollout, rows: Tensor) -> dict[str, float]:
+        at_old_policy = rollout.log_prob is None
         minibatch = rollout[rows]
         shares = loss_shares(minibatch, self.settings.aggregate)
         sums: dict[str, Tensor | float] = defaultdict(float)
         for part in self.policy.split(minibatch):
-            own = rows[part]
+            batch = minibatch[part]
             if at_old_policy:
-                outputs = self._forward_as_old(rollout, own, self.needs)
+                outputs = self._forward_as_old(batch, self.needs, rollout, rows[part])
             else:
-                outputs = self.policy(rollout[own], self.needs)
-            terms = self._terms(outputs, rollout[own], estimate.advantages[own], estimate.returns[own])
-            weighted(terms["loss"], shares[part]).sum().backward()
+                outputs = self.policy(batch, self.needs)
+            terms, share = self._terms(outputs, batch), shares[part]
+            weighted(terms["loss"], share).sum().backward()
             for name, term in terms.items():
-                sums[name] += weighted(term.detach(), shares[part]).sum()
+                sums[name] += weighted(term.detach(), share).sum()
 
         metrics: dict[str, float] = defaultdict(float)
-        for name, share in gather([(name, float(value)) for name, value in sums.items()]):
-            metrics[name] += share
+        for name, amount in gather([(name, float(value)) for name, value in sums.items()]):
+            metrics[name] += amount
         grad_norm = self.weights.step()
         if grad_norm is None:
             return {"skipped_updates": 1.0}
         return metrics | {"grad_norm": grad_norm, "skipped_updates": 0.0}
 
-    def _terms(self, outputs: Outputs, batch: Rollout, advantages: Tensor, returns: Tensor) -> Terms:
+    def _terms(self, outputs: Outputs, batch: Rollout) -> Terms:
         """The `loss` of each action, and its parts. All are [batch, time]."""
-        assert outputs.value is not None
-        old_value = torch.where(batch.action_mask, batch.values, 0)
-        terms = self.objective(outputs, batch, advantages)
-        terms["value_loss"] = value_loss(outputs.value, old_value, returns, self.settings.value_clip)
-        terms["loss"] = terms["policy_loss"] + self.settings.value_weight * terms["value_loss"]
+        assert batch.advantages is not None
+        terms, ratio = self.objective(outputs, batch, batch.advantages), probability_ratio(outputs, batch)
+        loss = terms["policy_loss"]
+        if outputs.value is not None:
+            terms["value_loss"] = value_loss(outputs.value, batch, self.settings.value_clip)
+            loss = loss + self.settings.value_weight * terms["value_loss"]
         if outputs.entropy is not None:
-            terms["loss"] = terms["loss"] - self.settings.entropy_bonus * outputs.entropy
-        ratio = probability_ratio(outputs, batch).detach()
-        terms["approx_kl"] = ratio - 1 - ratio.log()
-        return terms
+            loss = loss - self.settings.entropy_bonus * outputs.entropy
+        if self.leash and self.leash.in_loss:
+            loss = loss + self.leash.loss(outputs.log_prob, ratio, batch)
+        ratio = ratio.detach()
+        return terms | {"loss": loss, "approx_kl": ratio - 1 - ratio.log()}
 
-    def _forward_as_old(self, rollout: Rollout, rows: Tensor, needs: Needs) -> Outputs:
-        """A forward pass before any update, which `rollout` keeps as the old policy of `rows`."""
+    def _forward_as_old(self, batch: Rollout, needs: Needs, whole: Rollout, rows: Tensor) -> Outputs:
+        """A forward pass before any update. `batch` is `whole[rows]`, and both keep it as the old policy."""
         wants_kl = needs.kl_to_old is not None
-        outputs = self.policy(rollout[rows], replace(needs, kl_to_old=None, distribution=wants_kl))
-        if rollout.log_prob is None:
-            rollout.log_prob = torch.zeros_like(rollout.rewards)
-        rollout.log_prob[rows] = outputs.log_prob.detach()
+        outputs = self.policy(batch, replace(needs, kl_to_old=None, distribution=wants_kl))
+        batch.log_prob = outputs.log_prob.detach()
+        whole.log_prob = _with_rows(whole.log_prob, len(whole), rows, outputs.log_prob)
         if outputs.distribution is not None:
-            if rollout.distribution is None:
-                shape = (len(rollout), *outputs.distribution.shape[1:])
-                rollout.distribution = outputs.distribution.new_zeros(shape)
-            rollout.distribution[rows] = outputs.distribution.detach()
+            whole.distribution = _with_rows(whole.distribution, len(whole), rows, outputs.distribution)
             outputs.kl_to_old = torch.zeros_like(outputs.log_prob)  # Its gradient here is 0 too.
         return outputs
 
@@ -143,3 +151,10 @@ def loss_shares(minibatch: Rollout, aggregate: str) -> Tensor:
         weights = weights / minibatch.action_mask.sum(dim=1, keepdim=True).clamp(min=1)
         return weights / total(minibatch.weights)
     return weights / (total(minibatch.weights) * weights.shape[1])
+
+
+def _with_rows(column: Tensor | None, size: int, rows: Tensor, values: Tensor) -> Tensor:
+    """`column` [size, …], or zeros if it is None, with `values` [rows, …] written at `rows`."""
+    column = values.new_zeros(size, *values.shape[1:]) if column is None else column
+    column[rows] = values.detach()
+    return column

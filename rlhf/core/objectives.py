@@ -24,6 +24,17 @@ class Objective:
         """Respond to the KL that a rollout's updates covered. Returns metrics."""
         return {}
 
+    def damping(self, advantage_variance: Tensor) -> float:
+        """A factor on the policy's learning rate, for a rollout whose advantages have this variance."""
+        return 1.0
+
+
+class ScoreFunction(Objective):
+    """Maximise ρ·A. In a rollout's first update ρ is 1, and the gradient is A·∇log π."""
+
+    def __call__(self, outputs: Outputs, batch: Rollout, advantages: Tensor) -> Terms:
+        return {"policy_loss": -probability_ratio(outputs, batch) * advantages}
+
 
 @dataclass
 class ClippedRatio(Objective):
@@ -56,6 +67,9 @@ class PenalisedRatio(Objective):
         self.trust_region.adapt(update_kl)
         return metrics
 
+    def damping(self, advantage_variance: Tensor) -> float:
+        return self.trust_region.damping(float(advantage_variance))
+
 
 def probability_ratio(outputs: Outputs, batch: Rollout) -> Tensor:
     """[batch, time] ρ = π/π_old, and 1 where there was no action."""
@@ -63,10 +77,11 @@ def probability_ratio(outputs: Outputs, batch: Rollout) -> Tensor:
     return torch.where(batch.action_mask, outputs.log_prob - batch.log_prob, 0).exp()
 
 
-def value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip: float | None) -> Tensor:
-    """½(V − R)², or the larger of that and the same with V held near the old value. All [batch, time]."""
-    error = (value - returns).square()
+def value_loss(value: Tensor, batch: Rollout, clip: float | None) -> Tensor:
+    """[batch, time] ½(V − return)², or the larger of that and the same with V held near the old value."""
+    assert batch.values is not None and batch.returns is not None
+    error = (value - batch.returns).square()
     if clip is not None:
-        held = old_value + (value - old_value).clamp(-clip, clip)
-        error = torch.maximum(error, (held - returns).square())
+        old = torch.where(batch.action_mask, batch.values, 0)
+        error = torch.maximum(error, (old + (value - old).clamp(-clip, clip) - batch.returns).square())
     return error / 2

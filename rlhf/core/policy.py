@@ -33,6 +33,9 @@ class Outputs:
 
 
 class Policy(Protocol):
+    memoryless: bool
+    """Whether a step's outputs need nothing from earlier steps. Minibatches then mix all rows' steps."""
+
     def split(self, rollout: Rollout) -> list[Tensor]:
         """The row indices of micro-batches that each fit in memory."""
 

@@ -1,9 +1,15 @@
 """What a collector hands to the learner."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
 from torch import Tensor
+
+_BY_STEP = (
+    *("action_mask", "rewards", "ends", "bootstrap", "values", "advantages", "returns"),
+    *("sampler_log_prob", "reference_log_prob", "log_prob"),
+)
 
 
 @dataclass
@@ -28,8 +34,8 @@ class Rollout:
     """[batch, time] The last action of an episode, or of the row."""
     bootstrap: Tensor
     """[batch, time] The value of the state after an end: 0 if it is terminal."""
-    values: Tensor
-    """[batch, time] The critic's value of the state in which each action was chosen."""
+    values: Tensor | None
+    """[batch, time] The critic's value of the state in which each action was chosen, if there is a critic."""
     sampler_log_prob: Tensor
     """[batch, time] Each action's log-probability, by the arithmetic that sampled it."""
     reference_log_prob: Tensor | None = None
@@ -38,13 +44,16 @@ class Rollout:
     """[batch, time] The same by the learner's arithmetic. The learner fills it in if the collector cannot."""
     distribution: Tensor | None = None
     """[batch, time, features] What rebuilds the collecting policy's distribution. Set with `log_prob`."""
+    advantages: Tensor | None = None
+    """[batch, time] The learner fills in this and `returns`, from its estimator."""
+    returns: Tensor | None = None
 
     def __post_init__(self) -> None:
         # A stray dimension would broadcast into a wrong loss without any error.
-        for name in ("rewards", "ends", "bootstrap", "values", "sampler_log_prob"):
-            shape, expected = tuple(getattr(self, name).shape), tuple(self.action_mask.shape)
-            if shape != expected:
-                raise ValueError(f"{name} has shape {shape}, but action_mask has {expected}")
+        expected = self.action_mask.shape
+        for name in _BY_STEP:
+            if (cells := getattr(self, name)) is not None and cells.shape != expected:
+                raise ValueError(f"{name} has shape {tuple(cells.shape)}, not {tuple(expected)}")
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -54,6 +63,20 @@ class Rollout:
         columns = (getattr(self, field.name) for field in fields(self))
         selected: list[Any] = [None if column is None else column[rows] for column in columns]
         return Rollout(*selected)
+
+    def by_action(self, weights: Tensor) -> "Rollout":
+        """A row of one step for each action, with its cell of `weights`. `data` must be [batch, time, …]."""
+        rows, steps = self.action_mask.nonzero(as_tuple=True)
+        columns = {name: getattr(self, name) for name in ("data", "distribution", *_BY_STEP)}
+        cells = {name: column[rows, steps, None] for name, column in columns.items() if column is not None}
+        return replace(
+            self,
+            **cells,
+            places=torch.arange(len(rows)),
+            prompt_ids=self.prompt_ids[rows],
+            weights=weights[rows, steps],
+            lengths=torch.ones_like(rows),
+        )
 
     @property
     def action_weights(self) -> Tensor:

@@ -8,3 +8,4 @@ class Purpose(IntEnum):
     SAMPLING = 2
     MINIBATCHES = 3
     EVALUATION = 4
+    ENVIRONMENTS = 5

@@ -1,6 +1,6 @@
-"""The core's part of a recipe. It imports no torch, so that recipes are checked at once."""
+"""The optimiser's and the KL controllers' keys. No torch here, so that recipes are checked at once."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -47,7 +47,7 @@ class TrustRegionSettings(Settings):
 
 class LeashSettings(Settings):
     coefficient: float = Field(0.05, ge=0)
-    """β: each action's reward loses β·log(π/π_ref). At 0, no reference model is loaded."""
+    """β, the price of a nat of KL from the starting model. At 0, no reference model is loaded."""
     target: float | None = Field(None, gt=0)
     """KL from the starting model, in nats a completion, that β adapts toward. `null` holds β fixed."""
     horizon: float | None = Field(None, ge=1)
@@ -57,60 +57,4 @@ class LeashSettings(Settings):
     def _target_needs_a_coefficient(self) -> Self:
         if self.target is not None and self.coefficient == 0:
             raise ValueError("a coefficient of 0 cannot adapt: give one above 0, or set target to null")
-        return self
-
-
-# An algorithm is a row of data. A recipe's own keys replace its values.
-PRESETS: dict[str, dict[str, Any]] = {
-    "ppo-clip": {"advantage": "gae", "objective": "clip", "epochs": 2, "minibatches": 1},
-    "ppo-penalty": {"advantage": "gae", "objective": "penalty", "epochs": 2, "minibatches": 2},
-}
-
-
-class AlgorithmSettings(Settings):
-    name: Literal["ppo-clip", "ppo-penalty"] = "ppo-clip"
-    """The preset that fills in `advantage`, `objective`, `epochs` and `minibatches`."""
-    advantage: Literal["gae"]
-    """The advantage estimator."""
-    objective: Literal["clip", "penalty"]
-    """The policy's loss."""
-    epochs: int = Field(ge=1)
-    """Passes over each rollout."""
-    minibatches: int = Field(ge=1)
-    """Updates in each pass."""
-    group_size: int = Field(1, ge=1)
-    """Completions for each prompt."""
-    gamma: float = Field(1.0, ge=0, le=1)
-    """The discount γ."""
-    gae_lambda: float = Field(1.0, ge=0, le=1)
-    """GAE's λ. Below 1, a long reply's early tokens learn of its reward only through the critic."""
-    whiten: bool = True
-    """Give each rollout's advantages mean 0 and variance 1."""
-    aggregate: Literal["tokens", "sequences", "constant"] = "tokens"
-    """The loss is a mean over actions, a mean of each row's mean, or a sum over rows × the length limit."""
-    clip: float = Field(0.2, gt=0)
-    """PPO-Clip's ε: the ratio counts between 1 − ε and 1 + ε."""
-    clip_high: float | None = Field(None, gt=0)
-    """A separate ε for the upper clip."""
-    trust_region: TrustRegionSettings = TrustRegionSettings()
-    value_weight: float = Field(0.1, ge=0)
-    """The weight of the critic's loss."""
-    value_clip: float | None = Field(None, gt=0)
-    """How far, in units of reward, a value may move in one rollout before its gradient stops."""
-    entropy_bonus: float = Field(0.0, ge=0)
-    """The weight of a bonus for the policy's entropy."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in_preset(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return PRESETS.get(str(given.get("name")), PRESETS["ppo-clip"]) | given
-
-    @model_validator(mode="after")
-    def _penalty_needs_two_updates(self) -> Self:
-        if self.objective == "penalty" and self.epochs * self.minibatches == 1:
-            raise ValueError(
-                "the KL penalty has no gradient in a rollout's first update: raise epochs or minibatches"
-            )
         return self

@@ -1,9 +1,13 @@
 """Weighted statistics over all processes. Cells of weight 0 may hold anything, NaN included."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
 import torch
 from torch import Tensor
 
-from rlhf.core.distributed import total
+from rlhf.core.distributed import gather, total
 
 
 def weighted(values: Tensor, weights: Tensor) -> Tensor:
@@ -23,6 +27,14 @@ def variance(values: Tensor, weights: Tensor) -> Tensor:
     return mean((values - mean(values, weights)).square(), weights)
 
 
+def group_total(values: Tensor, groups: Tensor) -> Tensor:
+    """[batch] For each row, the sum of `values` [batch] over all rows with its id in `groups` [batch]."""
+    sums: dict[int, float] = defaultdict(float)
+    for group, value in gather(list(zip(groups.tolist(), values.tolist(), strict=True))):
+        sums[group] += value
+    return values.new_tensor([sums[group] for group in groups.tolist()])
+
+
 def whiten(values: Tensor, weights: Tensor) -> Tensor:
     """`values` with mean 0 and variance 1, and 0 where the weight is."""
     standard = (values - mean(values, weights)) * torch.rsqrt(variance(values, weights) + 1e-8)
@@ -33,3 +45,9 @@ def explained_variance(predictions: Tensor, targets: Tensor, weights: Tensor) ->
     """1 for perfect predictions, and 0 for constant ones or constant targets."""
     spread, missed = variance(targets, weights), variance(targets - predictions, weights)
     return float(1 - missed / spread) if spread > 0 else 0.0
+
+
+def mean_metrics(lines: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Each key's mean over the lines that have it."""
+    names = dict.fromkeys(name for line in lines for name in line)
+    return {name: fmean(line[name] for line in lines if name in line) for name in names}

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rlhf.core.adam import Adam
 from rlhf.core.distributed import process_count
 from rlhf.core.settings import OptimizerSettings
 from rlhf.errors import TrainingDiverged
@@ -26,73 +28,74 @@ class Weights:
         self,
         groups: Sequence[tuple[Iterable[nn.Parameter], float]],
         settings: OptimizerSettings,
-        dtype: torch.dtype,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         """Each group is some parameters and their peak learning rate. Each is clipped on its own."""
         self._max_grad_norm = settings.max_grad_norm or math.inf
         self._skipped_in_a_row = 0
         self._pairs: list[tuple[nn.Parameter, Tensor]] = []
-        self._learning: list[tuple[nn.Parameter, Tensor]] = []
-        self.optimizer = torch.optim.AdamW(
-            [{"params": self._adopt(parameters, dtype), "peak_lr": lr} for parameters, lr in groups],
-            betas=settings.betas,
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._learning: list[list[tuple[nn.Parameter, Tensor]]] = []
+        self.optimizers = [Adam(self._adopt(parameters, dtype), lr, settings) for parameters, lr in groups]
+        self.rate = 1.0
+        """The share of each group's peak learning rate."""
+        self.damping = 1.0
+        """A further factor on the first group's rate."""
 
     def _adopt(self, parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> list[Tensor]:
         """The masters of those that learn. A frozen one keeps its master too, to be saved as it came."""
-        masters = []
+        learning = []
         for parameter in parameters:
             master = parameter.detach().float()
             parameter.data = master.to(dtype)  # In fp32 the two share their memory.
             self._pairs.append((parameter, master))
             if parameter.requires_grad:
                 parameter.grad_dtype = torch.float32
-                self._learning.append((parameter, master))
-                masters.append(master)
-        return masters
-
-    def set_rate(self, factor: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
+                learning.append((parameter, master))
+        self._learning.append(learning)
+        return [master for _, master in learning]
 
     @torch.no_grad()
     def step(self) -> float | None:
         """Apply and clear the gradients. Returns the first group's norm, or None if the update is skipped."""
-        self._collect_gradients()
-        norms = [self._clip(group["params"]) for group in self.optimizer.param_groups]
-        finite = all(map(math.isfinite, norms))
-        if finite:
-            self.optimizer.step()
-            for parameter, master in self._learning:
-                if parameter.dtype != master.dtype:
-                    parameter.copy_(master)
-        self.optimizer.zero_grad()
+        gradients = self._take_gradients()
+        norms = [self._clip(group) for group in gradients]
+        if not all(map(math.isfinite, norms)):
+            self._count_skipped()
+            return None
+        self._skipped_in_a_row = 0
+        for place, optimizer in enumerate(self.optimizers):
+            optimizer.step(gradients[place], self.rate * (self.damping if place == 0 else 1))
+        for parameter, master in chain(*self._learning):
+            if parameter.dtype != master.dtype:
+                parameter.copy_(master)
+        return norms[0]
 
-        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
+    def _take_gradients(self) -> list[list[Tensor]]:
+        # A process whose share was empty has no gradient, and must still join the sum.
+        gradients = [
+            [torch.zeros_like(master) if own.grad is None else own.grad for own, master in group]
+            for group in self._learning
+        ]
+        for parameter, _ in chain(*self._learning):
+            parameter.grad = None
+        if process_count() > 1:
+            for request in [dist.all_reduce(gradient, async_op=True) for gradient in chain(*gradients)]:
+                request.wait()
+        return gradients
+
+    def _clip(self, gradients: list[Tensor]) -> float:
+        norm = float(nn.utils.get_total_norm(gradients, foreach=True))
+        if norm > self._max_grad_norm:
+            torch._foreach_mul_(gradients, self._max_grad_norm / norm)
+        return norm
+
+    def _count_skipped(self) -> None:
+        self._skipped_in_a_row += 1
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise TrainingDiverged(
                 f"The gradient was NaN or infinite in {MAX_SKIPPED_IN_A_ROW} updates in a row. "
-                "Lower optimizer.lr, or set precision to fp32."
+                "Lower optimizer.lr or, if the run is in bf16, set precision to fp32."
             )
-        return norms[0] if finite else None
-
-    def _collect_gradients(self) -> None:
-        for parameter, master in self._learning:
-            # A process whose share was empty has no gradient, and must still join the sum.
-            master.grad = torch.zeros_like(master) if parameter.grad is None else parameter.grad
-            parameter.grad = None
-        if process_count() > 1:
-            for request in [dist.all_reduce(master.grad, async_op=True) for _, master in self._learning]:
-                request.wait()
-
-    def _clip(self, masters: list[Tensor]) -> float:
-        norm = nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
-        if norm > self._max_grad_norm:
-            nn.utils.clip_grads_with_norm_(masters, self._max_grad_norm, norm)
-        return float(norm)
 
     @contextmanager
     def in_full_precision(self) -> Iterator[None]:

@@ -85,9 +85,11 @@ class Collector:
             weights[cut_off] = 0
         return rewards, weights
 
-    def _values(self, episodes: Episodes, replies: Replies, mask: Tensor) -> Tensor:
+    def _values(self, episodes: Episodes, replies: Replies, mask: Tensor) -> Tensor | None:
         """[batch, time] A shared critic reads the states that sampling kept."""
         critic, trunk = self.policy.critic, self.policy.model.trunk
+        if critic is None:
+            return None
         if critic.trunk is not None:
             return self._by_micro_batch(lambda part: critic(part, None), episodes, mask)
         if replies.states is None:

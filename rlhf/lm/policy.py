@@ -13,7 +13,9 @@ from rlhf.lm.language_model import Episodes, LanguageModel, spread
 class TokenPolicy(nn.Module):
     """A rollout's `data` is `Episodes`, and its `distribution` is what the model's head takes."""
 
-    def __init__(self, model: LanguageModel, critic: Critic, token_budget: int) -> None:
+    memoryless = False
+
+    def __init__(self, model: LanguageModel, critic: Critic | None, token_budget: int) -> None:
         super().__init__()
         self.model = model
         self.critic = critic
@@ -39,7 +41,7 @@ class TokenPolicy(nn.Module):
         )
         return Outputs(
             log_prob=spread(tokens.log_prob, mask),
-            value=spread(self.critic(episodes, states), mask) if needs.value else None,
+            value=spread(self.critic(episodes, states), mask) if needs.value and self.critic else None,
             entropy=spread(tokens.entropy, mask) if needs.entropy else None,
             kl_to_old=spread(tokens.kl, mask) if old else None,
             distribution=spread(features.detach(), mask) if needs.distribution else None,

@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
-from rlhf.errors import UserError
+from rlhf.core.settings import Settings
+from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.overrides import merge, set_key
 from rlhf.recipe.paths import anchor_paths
-from rlhf.recipe.schema import BaseRecipe, Recipe
+from rlhf.recipe.schema import Recipe
 from rlhf.recipe.shipped import shipped_recipes
-from rlhf.recipe.validation import did_you_mean, validate
+from rlhf.recipe.validation import validate
 from rlhf.recipe.yaml_text import parse_yaml
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -22,13 +23,13 @@ Locate = Callable[[str], Path]
 def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Recipe:
     """`source` is a shipped recipe's name, a YAML file or a mapping. Overrides may use dotted keys."""
     name = "run"
-    if isinstance(source, BaseRecipe | Mapping):
+    if isinstance(source, Recipe | Mapping):
         given = _expand(_plain(source), _in_working_directory, ())
     else:
         given, name = _read(str(source), _in_working_directory, ()), Path(source).stem
     changes = {**(overrides or {}), **keys}
     # The preset changes first, so that it cannot undo another override.
-    for key in sorted(changes, key=lambda key: key != "algorithm.name"):
+    for key in sorted(changes, key=lambda key: not key.endswith("algorithm.name")):
         given = set_key(given, key, _plain(changes[key]))
     given["output"] = given.get("output") or f"runs/{name}"
     return validate(_expand(given, _in_working_directory, ()))
@@ -36,7 +37,7 @@ def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **ke
 
 def _plain(value: Any) -> Any:
     """A copy made of dicts and lists. Functions stay themselves, which `model_dump` would turn into names."""
-    if isinstance(value, Mapping) or hasattr(type(value), "model_fields"):
+    if isinstance(value, Mapping | Settings):
         return {key: _plain(item) for key, item in dict(value).items()}
     return [_plain(item) for item in value] if isinstance(value, list) else value
 

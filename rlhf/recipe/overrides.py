@@ -5,32 +5,46 @@ from typing import Any
 
 import yaml
 
-from rlhf.core.settings import PRESETS
+from rlhf.core.presets import ONE_UPDATE
 from rlhf.errors import UserError
+from rlhf.recipe.tasks import algorithm_section, algorithms
 from rlhf.recipe.yaml_text import parse_yaml
 
 _STANDS_FOR = {"steps": "epochs", "epochs": "steps"}
 _FREE_TEXT = ("system", "template")
-_UNTYPED_SECTIONS = {"args", "kwargs"}
+_UNTYPED_SECTIONS = {"args", "kwargs", "env_args"}
 
 
 def merge(base: Any, changes: Any) -> Any:
     """Mappings merge key by key, and anything else is replaced. `steps` and `epochs` replace each other."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    merged = _without_old_preset(base, changes.get("name"))
+    merged = dict(base)
     for key, value in changes.items():
         if "task" in base and key in _STANDS_FOR and value is not None and _STANDS_FOR[key] not in changes:
             merged.pop(_STANDS_FOR[key], None)
-        merged[key] = merge(base.get(key), value)
+        old = base.get(key)
+        if "task" in base and key == "algorithm" and isinstance(old, dict) and isinstance(value, dict):
+            old = _kept_for(str(value.get("name")), old, str(base["task"]))
+        merged[key] = merge(old, value)
     return merged
 
 
-def _without_old_preset(section: dict[str, Any], new_name: Any) -> dict[str, Any]:
-    """A run's recipe.yaml spells its preset out, and those values must not outvote another preset's."""
-    is_renamed = str(new_name) in PRESETS and new_name != section.get("name")
-    old = PRESETS.get(str(section.get("name")), {}) if is_renamed else {}
-    return {key: value for key, value in section.items() if (key, value) not in old.items()}
+def _kept_for(new_name: str, section: dict[str, Any], task: str) -> dict[str, Any]:
+    """The keys of an `algorithm` section that carry over when its name changes."""
+    suited, old_name = algorithms(task), str(section.get("name", "ppo-clip"))
+    if new_name == old_name or not {old_name, new_name} <= suited.keys():
+        return section
+    old, new = (algorithm_section(suited[name]) for name in (old_name, new_name))
+    if old is not new:
+        return {key: value for key, value in section.items() if key == "gamma"}
+    # A run's recipe.yaml spells its preset out, and those values must not outvote another preset's.
+    spelled_out = old.PRESETS[old_name].items() if "name" in section else ()
+    # Without a clip or a penalty, nothing would hold back PPO's many updates.
+    reset = ONE_UPDATE if new.PRESETS[new_name].get("objective") == "score" else {}
+    return {
+        key: value for key, value in section.items() if (key, value) not in spelled_out and key not in reset
+    }
 
 
 def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:
@@ -46,6 +60,8 @@ def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:
     if isinstance(section, list):
         raise UserError(f"{done}{key}: {done[:-1]} is a list, so name an item, as in {done}0.{key}.")
     section = section if isinstance(section, dict) else {}
+    if key == "algorithm.name":
+        return merge(section, {first: {rest: value}})
     if rest:
         return section | {first: set_key(section.get(first), rest, value, f"{done}{first}.")}
     return merge(section, {first: value})

@@ -24,7 +24,7 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
             value if value.startswith(STAGE) or (_HUB_ID.fullmatch(value) and not is_on_disk) else path(value)
         )
 
-    def function(value: str) -> str:
+    def code(value: str) -> str:
         home, _, name = value.rpartition(":")
         return f"{path(home)}:{name}" if home.endswith(".py") else value
 
@@ -39,7 +39,10 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
     change(recipe.get("chat"), "template", lambda value: value if is_template_source(value) else path(value))
     for reward in recipe["rewards"] if isinstance(recipe.get("rewards"), list) else []:
         change(reward, "model", model)
-        change(reward, "function", function)
+        change(reward, "function", code)
+    change(recipe, "env", code)
+    for part in ("advantage", "objective") if isinstance(recipe.get("algorithm"), dict) else ():
+        change(recipe["algorithm"].get(part), "use", code)
 
 
 def is_template_source(template: str) -> bool:

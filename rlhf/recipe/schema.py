@@ -1,14 +1,14 @@
-"""Every key of a recipe. The algorithm's, optimiser's and leash's keys are in `core.settings`."""
+"""The keys of every recipe, and of those for language models. The algorithm's are in `core.presets`."""
 
-import inspect
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, field_serializer, field_validator, model_validator
 
-from rlhf.core.settings import AlgorithmSettings, LeashSettings, OptimizerSettings, Settings
+from rlhf.core.presets import TokenAlgorithmSettings
+from rlhf.core.settings import LeashSettings, OptimizerSettings, Settings
+from rlhf.user_code import reference_to
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -80,13 +80,7 @@ class RewardSettings(Settings):
 
     @field_serializer("function")
     def _name_function(self, function: str | Callable[..., Any] | None) -> str | None:
-        if function is None or isinstance(function, str):
-            return function
-        if isinstance(function, partial):
-            return f"{self._name_function(function.func)}{function.args, function.keywords}"
-        named = function if inspect.isroutine(function) else type(function)
-        home = named.__code__.co_filename if inspect.isfunction(named) else named.__module__
-        return f"{home}:{named.__name__}"
+        return None if function is None else reference_to(function)
 
 
 class PolicyOptimizerSettings(OptimizerSettings):
@@ -100,20 +94,30 @@ class PolicyOptimizerSettings(OptimizerSettings):
     """Adam's ε."""
 
 
-class BaseRecipe(Settings):
+class Recipe(Settings):
     task: str
-    model: str
-    """The model to start from: a folder, a Hub id, or `stage:NAME`."""
     output: str | None = None
     """The run's folder. The default is `runs/` and the recipe's name."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """It decides the order of the data, new weights and every sample."""
+    stages: dict[str, SerializeAsAny["Recipe"]] = Field(default_factory=dict)
+    """Recipes that run first, by name. Each is a recipe's keys, or its file or name."""
+
+    @property
+    def title(self) -> str:
+        """What the run does, for the terminal."""
+        raise NotImplementedError
+
+
+class LanguageRecipe(Recipe):
+    model: str
+    """The model to start from: a folder, a Hub id, or `stage:NAME`."""
     steps: int | None = Field(None, ge=1)
     """The run's length in batches."""
     epochs: float | None = Field(None, gt=0)
     """The run's length in passes over the data, in place of `steps`. With neither, it is one pass."""
     batch_size: int = Field(16, ge=1)
     """Pairs or completions in a step, over all processes."""
-    seed: int = Field(0, ge=0, lt=2**32)
-    """It decides the order of the data, new heads and every sample."""
     precision: Precision = "auto"
     """The type of the arithmetic: `auto` is bf16 where the hardware has it. Master weights are fp32."""
     token_budget: int | None = Field(None, ge=1)
@@ -123,8 +127,6 @@ class BaseRecipe(Settings):
     lora: None = None
     """LoRA is not supported yet."""
     chat: ChatSettings = ChatSettings()
-    stages: dict[str, "RewardRecipe | PolicyRecipe"] = Field(default_factory=dict)
-    """Recipes that run first, by name. Each is a recipe's keys, or its file or name."""
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -142,31 +144,41 @@ class BaseRecipe(Settings):
         return self.steps or math.ceil((self.epochs or 1) * rows / rows_in_step)
 
 
-class RewardRecipe(BaseRecipe):
+class RewardRecipe(LanguageRecipe):
     task: Literal["reward"]
     """Train a reward model on preference pairs."""
     data: PairDataSettings = PairDataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
 
+    @property
+    def title(self) -> str:
+        return f"Training a reward model from {self.model}"
 
-class PolicyRecipe(BaseRecipe):
+
+class PolicyRecipe(LanguageRecipe):
     task: Literal["policy"]
     """Tune a language model against rewards."""
     data: PromptDataSettings = PromptDataSettings()
     rewards: list[RewardSettings] = Field(min_length=1)
-    algorithm: AlgorithmSettings = AlgorithmSettings.model_validate({})
+    algorithm: TokenAlgorithmSettings = TokenAlgorithmSettings.model_validate({})
     critic: Literal["shared", "separate"] = "shared"
-    """A value head on the policy, or a model of its own."""
+    """A value head on the policy, or a model of its own. An estimator that needs no critic builds none."""
     critic_init: Literal["policy", "reward"] = "policy"
     """Where a separate critic starts. `reward` is the first reward model, which needs the same tokenizer."""
     reference_kl: LeashSettings = LeashSettings()
     generation: GenerationSettings = GenerationSettings()
     optimizer: PolicyOptimizerSettings = PolicyOptimizerSettings()
 
+    @property
+    def title(self) -> str:
+        return f"Tuning {self.model} with {self.algorithm.name}"
+
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         if self.batch_size % self.algorithm.group_size:
-            raise ValueError("batch_size must be a multiple of algorithm.group_size")
+            raise ValueError(
+                f"batch_size must be a multiple of algorithm.group_size ({self.algorithm.group_size})"
+            )
         if self.batch_size < self.algorithm.minibatches:
             raise ValueError("batch_size must be at least algorithm.minibatches")
         if self.critic_init == "reward" and self.critic != "separate":
@@ -174,7 +186,3 @@ class PolicyRecipe(BaseRecipe):
         if self.critic_init == "reward" and not any(reward.model for reward in self.rewards):
             raise ValueError("critic_init: reward needs a model among the rewards")
         return self
-
-
-Recipe = RewardRecipe | PolicyRecipe
-TASKS: dict[str, type[Recipe]] = {"reward": RewardRecipe, "policy": PolicyRecipe}

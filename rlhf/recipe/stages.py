@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from rlhf.errors import UserError
+from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.paths import STAGE
-from rlhf.recipe.schema import PolicyRecipe, Recipe
-from rlhf.recipe.validation import did_you_mean
+from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 
 
 def plan_stages(recipe: Recipe) -> list[Recipe]:
@@ -28,7 +27,9 @@ def _with_models(recipe: Recipe, made: dict[str, str]) -> Recipe:
             raise UserError(f"{model} names no earlier stage.{did_you_mean(name, made)}")
         return made[name]
 
-    changes: dict[str, object] = {"model": folder(recipe.model)}
+    changes: dict[str, object] = {}
+    if isinstance(recipe, LanguageRecipe):
+        changes["model"] = folder(recipe.model)
     if isinstance(recipe, PolicyRecipe):
         changes["rewards"] = [
             part.model_copy(update={"model": folder(part.model)}) for part in recipe.rewards

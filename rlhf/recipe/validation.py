@@ -1,16 +1,16 @@
 """From a mapping to a recipe, or to a message that names each key at fault."""
 
 import re
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlhf.core.settings import Settings
-from rlhf.errors import UserError
-from rlhf.recipe.schema import TASKS, Recipe
+from rlhf.errors import UserError, did_you_mean
+from rlhf.recipe.schema import Recipe
+from rlhf.recipe.tasks import recipe_class
 
 # Names from other toolkits, which no likeness of spelling would find.
 OTHER_NAMES = {
@@ -21,14 +21,17 @@ OTHER_NAMES = {
     "output_dir": "output",
     "lam": "algorithm.gae_lambda",
     "lambda": "algorithm.gae_lambda",
+    "num_generations": "algorithm.group_size",
+    "total_timesteps": "steps",
+    "n_envs": "envs",
+    "n_steps": "algorithm.rollout_steps",
+    "learning_starts": "algorithm.random_steps",
+    "normalize": "normalise",
 }
 
 
 def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
-    task = given.get("task")
-    if not isinstance(task, str) or task not in TASKS:
-        found = "is missing" if task is None else f"is {task!r}"
-        raise UserError(f"The recipe's {prefix}task {found}. It must be {' or '.join(TASKS)}.")
+    recipe = recipe_class(given, prefix)
     stages = given.get("stages") or {}
     if prefix and stages:
         raise UserError(f"{prefix}stages: a stage cannot have stages of its own. List them all at the top.")
@@ -37,9 +40,9 @@ def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
             raise UserError(f"stages: the name {name!r} must be made of letters, digits, - and _.")
     stages = {name: validate(stage, f"stages.{name}.") for name, stage in stages.items()}
     try:
-        return TASKS[task].model_validate(given | {"stages": stages})
+        return recipe.model_validate(given | {"stages": stages})
     except ValidationError as error:
-        known = [key for key, _ in recipe_keys(TASKS[task])]
+        known = [key for key, _ in recipe_keys(recipe)]
         faults = [_describe(fault, known, prefix) for fault in error.errors()]
         raise UserError("The recipe is not valid.\n  " + "\n  ".join(dict.fromkeys(faults))) from None
 
@@ -54,14 +57,14 @@ def recipe_keys(section: type[Settings], prefix: str = "") -> Iterator[tuple[str
             yield from recipe_keys(inner, f"{prefix}{name}.N." if is_list else f"{prefix}{name}.")
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    close = get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
-
-
 def _describe(fault: Any, known: list[str], prefix: str) -> str:
-    key = ".".join(map(str, fault["loc"]))
+    key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("<"))
     where = (prefix + key).rstrip(".")
+    if fault["loc"][-1:] == ("<name>",):
+        forms = f"{fault['ctx']['expected']}, or {{use: file.py:Name}} for your own"
+        return f"{where}: should be {forms}, not {fault['input']!r}."
+    if fault["type"] == "extra_forbidden" and "<own>" in fault["loc"]:
+        return f"{where}: unknown key. The keys here are use, args."
     if fault["type"] == "extra_forbidden":
         return f"{where}: unknown key.{_suggest_key(key, known)}"
     if fault["type"] == "missing":
@@ -78,7 +81,7 @@ def _describe(fault: Any, known: list[str], prefix: str) -> str:
 def _suggest_key(key: str, known: list[str]) -> str:
     section, _, last = re.sub(r"\.\d+\.", ".N.", key).rpartition(".")
     elsewhere = [name for name in known if name.rpartition(".")[2] == last]
-    if OTHER_NAMES.get(last) in known or elsewhere:
-        return f" Did you mean {OTHER_NAMES.get(last) or elsewhere[0]}?"
+    if meant := [name for name in [OTHER_NAMES.get(last), *elsewhere] if name in known]:
+        return f" Did you mean {meant[0]}?"
     beside = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     return did_you_mean(last, beside) or f" The keys here are {', '.join(beside)}."

@@ -1,20 +1,14 @@
 """Reward functions that users write."""
 
 import copy
-import importlib
-import importlib.util
 import inspect
 import math
-import re
-import sys
-import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from rlhf.data.rows import Completion, as_messages
 from rlhf.errors import UserError
-from rlhf.recipe.validation import did_you_mean
+from rlhf.user_code import blamed_on, import_named
 
 
 class RewardFunction:
@@ -24,7 +18,7 @@ class RewardFunction:
         self, function: str | Callable[..., Any], args: Mapping[str, Any], columns: list[str]
     ) -> None:
         """`columns` names the data's other columns. A row that lacks one gives None."""
-        self.function = _import_function(function) if isinstance(function, str) else function
+        self.function = import_named(function, "reward function") if isinstance(function, str) else function
         self.name = getattr(self.function, "__name__", type(self.function).__name__)
         self.args = args
         self.columns = columns
@@ -40,10 +34,8 @@ class RewardFunction:
             ) from None
 
     def __call__(self, completions: list[Completion]) -> list[float | None]:
-        try:
+        with blamed_on(f"The reward function {self.name}"):
             result = self.function(**self._arguments(completions))
-        except Exception as error:
-            raise UserError(f"The reward function {self.name} raised {_describe(error)}") from error
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, list | tuple) or len(result) != len(completions):
             got = f"a list of {len(result)}" if isinstance(result, list | tuple) else repr(result)[:80]
@@ -80,45 +72,3 @@ def checked_reward(value: Any, completion: Completion, source: str) -> float | N
             f"for the prompt at {completion.row.where} and the completion {completion.text[:200]!r}."
         )
     return float(value)
-
-
-def _import_function(reference: str) -> Callable[..., Any]:
-    home, _, name = reference.rpartition(":")
-    if not home:
-        raise UserError(f"The reward function {reference!r} must be given as file.py:name or module:name.")
-    is_file = home.endswith(".py")
-    if is_file and not Path(home).is_file():
-        raise UserError(f"There is no file {home} for the reward function {name}.")
-    # As when Python runs a script, the user's code can import what lies beside it.
-    if (folder := str(Path(home).parent if is_file else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    try:
-        module = _import_file(Path(home)) if is_file else importlib.import_module(home)
-    except Exception as error:
-        raise UserError(
-            f"Importing {home} for the reward function {name} raised {_describe(error)}"
-        ) from error
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise UserError(f"{home} has no function called {name}.{did_you_mean(name, vars(module))}")
-    return function
-
-
-def _import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"rlhf_rewards_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _describe(error: Exception) -> str:
-    """The error, and the last place in the user's own code that it passed through."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [
-        at
-        for at in frames
-        if at.filename != __file__ and not re.search("site-packages|importlib", at.filename)
-    ]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"

@@ -11,7 +11,7 @@ from typing import Any
 from rlhf.errors import UserError
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import to_yaml
-from rlhf.runs.identity import differences
+from rlhf.runs.identity import differences, with_new_keys
 
 FORMAT_VERSION = 1
 MARKER = "run.json"
@@ -47,7 +47,9 @@ class Run:
                 raise UserError(f"{self.path} holds something that is not a run. Choose another --output.")
         elif marker["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
-        elif (self.finished or self.has_steps) and (changed := differences(marker["identity"], identity)):
+        elif (self.finished or self.has_steps) and (
+            changed := differences(with_new_keys(marker["identity"]), identity)
+        ):
             raise UserError(
                 f"{self.path} holds a run that differs in {', '.join(changed)}. "
                 "Choose another --output, or delete that folder."

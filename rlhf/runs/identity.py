@@ -6,28 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.recipe.paths import is_template_source
-from rlhf.recipe.schema import Recipe
+from rlhf.recipe.schema import LanguageRecipe, Recipe
+from rlhf.recipe.validation import validate
 
 BLOCKS, BLOCK_SIZE = 1024, 4096
+_HOW_TO_RUN = {"output", "token_budget", "threads"}
 
 
 def run_identity(recipe: Recipe) -> dict[str, Any]:
     """The keys that decide the result. Files count by contents, so a moved project's runs stay its own."""
-    identity = recipe.model_dump(mode="json", exclude={"output", "token_budget"})
+    identity = recipe.model_dump(mode="json", exclude=_HOW_TO_RUN)
     identity["stages"] = {name: run_identity(stage) for name, stage in recipe.stages.items()}
-    identity["model"] = _model(recipe.model)
-    for key in ("train", "eval"):
-        identity["data"][key] = _file(identity["data"][key])
-    if recipe.chat.template and not is_template_source(recipe.chat.template):
-        identity["chat"]["template"] = _file(recipe.chat.template)
+    if isinstance(recipe, LanguageRecipe):
+        identity["model"] = _model(recipe.model)
+        for key in ("train", "eval"):
+            identity["data"][key] = _file(identity["data"][key])
+        if recipe.chat.template and not is_template_source(recipe.chat.template):
+            identity["chat"]["template"] = _file(recipe.chat.template)
     for reward in identity.get("rewards", []):
         if reward["model"]:
             reward["model"] = _model(reward["model"])
         else:
-            home, _, name = reward["function"].rpartition(":")
-            source = getattr(sys.modules.get(home), "__file__", home)  # A module counts once it is imported.
-            reward["function"] = f"{_file(source)}:{name}"
+            reward["function"] = _code(reward["function"])
+    for part in identity.get("algorithm", {}).values():
+        if isinstance(part, dict) and "use" in part:
+            part["use"] = _code(part["use"])
+    if ":" in identity.get("env", ""):
+        identity["env"] = _code(identity["env"])
     return identity
+
+
+def with_new_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """An identity that an earlier release stored, with the defaults of the keys that were added since."""
+    identity = validate(stored).model_dump(mode="json", exclude=_HOW_TO_RUN)
+    return identity | {"stages": {name: with_new_keys(stage) for name, stage in stored["stages"].items()}}
 
 
 def differences(stored: Any, given: Any, key: str = "") -> list[str]:
@@ -40,6 +52,12 @@ def differences(stored: Any, given: Any, key: str = "") -> list[str]:
     return [
         found for name in names for found in differences(stored.get(name), given.get(name), f"{key}{name}.")
     ]
+
+
+def _code(reference: str) -> str:
+    home, _, name = reference.rpartition(":")
+    source = getattr(sys.modules.get(home), "__file__", home)  # A module counts once it is imported.
+    return f"{_file(source)}:{name}"
 
 
 def _model(name: str) -> str:

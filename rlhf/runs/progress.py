@@ -23,17 +23,26 @@ class _Status:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._step = 0
+        self._return: float | None = None
 
     def __call__(self, metrics: dict[str, Any]) -> str:
-        self._recent.append(metrics)
+        self._recent.append(metrics | {"advance": metrics["step"] - self._step})
+        self._step = metrics["step"]
         seconds = sum(line["seconds"] for line in self._recent)
-        pace = seconds / len(self._recent)
-        parts = [f"step {metrics['step']}/{self._steps}"]
+        speed = max(sum(line["advance"] for line in self._recent), 1) / seconds
+        parts = [f"step {self._step}/{self._steps}"]
         if "accuracy" in metrics:
             parts.append(f"loss {metrics['loss']:.3f}")
         parts += [form.format(metrics[key]) for key, form in SHOWN.items() if metrics.get(key) is not None]
-        parts.append(f"{sum(line['tokens'] for line in self._recent) / seconds:,.0f} tok/s")
-        parts.append(f"{timedelta(seconds=round(pace * (self._steps - metrics['step'])))} left")
+        if "tokens" in metrics:
+            parts.append(f"{sum(line['tokens'] for line in self._recent) / seconds:,.0f} tok/s")
+        else:
+            # An episode can outlast many lines.
+            self._return = self._return if metrics["return"] is None else metrics["return"]
+            parts += [] if self._return is None else [f"return {self._return:z,.1f}"]
+            parts.append(f"{speed:,.0f} steps/s")
+        parts.append(f"{timedelta(seconds=round(max(self._steps - self._step, 0) / speed))} left")
         return "  ".join(parts)
 
 
@@ -53,7 +62,7 @@ def progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     def print_line(metrics: dict[str, Any]) -> None:
         nonlocal last_printed
         line = status(metrics)
-        if metrics["step"] == steps or time.monotonic() - last_printed >= SECONDS_BETWEEN_PLAIN_LINES:
+        if metrics["step"] >= steps or time.monotonic() - last_printed >= SECONDS_BETWEEN_PLAIN_LINES:
             last_printed = time.monotonic()
             note(line)
 

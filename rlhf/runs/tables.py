@@ -19,13 +19,25 @@ HEADLINES = {
     "length_baseline": ('"longer wins" accuracy', "{:.1%}"),
     "ece": ("calibration error", "{:.3f}"),
 }
+EPISODE_HEADLINES = {
+    "return": ("mean return", "{:z,.1f}"),
+    "return_std": ("its standard deviation", "{:,.1f}"),
+    "length": ("episode length, steps", "{:,.1f}"),
+}
 SHOWN_CHARACTERS = 300
 
 
 def headline_rows(before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
     """A heading, then a label and both values for each of the main figures."""
-    rows = [[f"{after['rows']:,} {'held-out' if after['held_out'] else 'training'} rows", "before", "after"]]
-    for key, (label, form) in HEADLINES.items():
+    if "episodes" in after:
+        tested, headlines = f"{after['episodes']:,} fresh episodes", EPISODE_HEADLINES
+    else:
+        tested, headlines = (
+            f"{after['rows']:,} {'held-out' if after['held_out'] else 'training'} rows",
+            HEADLINES,
+        )
+    rows = [[tested, "before", "after"]]
+    for key, (label, form) in headlines.items():
         if before.get(key) is not None and after.get(key) is not None:
             rows.append([label, *(form.format(side[key]) for side in (before, after))])
     return rows

@@ -1,4 +1,4 @@
-"""What every trainer offers, and the set-up that they share."""
+"""What every trainer offers."""
 
 import os
 import time
@@ -7,69 +7,53 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.core.distributed import process_count, process_index
+from rlhf.core.distributed import process_index
 from rlhf.core.schedules import rate_factor
-from rlhf.core.weights import Weights
+from rlhf.core.settings import OptimizerSettings
 from rlhf.errors import UserError
-from rlhf.lm.hardware import compute_dtype, reuse_freed_memory
-from rlhf.lm.loading import quiet_transformers
-from rlhf.recipe.schema import Recipe
 
 Metrics = dict[str, Any]
 
 
 class Trainer(ABC):
-    """Call `step` for each of `steps`, `evaluate` whenever you like, and `save` at the end."""
+    """Call `step` until `steps_done` reaches `steps`, `evaluate` whenever you like, and `save` at the end."""
 
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    weights: Weights
     steps: int
+    device = torch.device("cpu")
+    dtype = torch.float32
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.device: torch.device = join_processes().device
-        self.dtype = compute_dtype(recipe.precision, self.device)
+    def __init__(self, optimizer: OptimizerSettings, seed: int) -> None:
         self.steps_done = 0
+        self.threads = torch.get_num_threads()
         self.samples: list[dict[str, Any]] = []
-        """What the policy wrote in the last call of `step` or `evaluate`, over all processes."""
-        self._optimizer_settings = recipe.optimizer
-        if recipe.batch_size < process_count():
-            raise UserError(f"batch_size is {recipe.batch_size}, too few for {process_count()} processes.")
-        if self.device.type == "cpu":
-            reuse_freed_memory()
-        torch.manual_seed(recipe.seed)
+        """What a language model wrote in the last call of `step` or `evaluate`, over all processes."""
+        self._optimizer_settings = optimizer
+        torch.manual_seed(seed)
 
     def step(self) -> Metrics:
         """Learn from one batch, and return its line of metrics."""
         started = time.perf_counter()
-        factor = rate_factor(self._optimizer_settings, self.steps_done, self.steps)
-        self.weights.set_rate(factor)
-        metrics = self._learn()
-        self.steps_done += 1
+        rate = rate_factor(self._optimizer_settings, self.steps_done, self.steps)
+        metrics = self._advance(rate)
         timing = {"step": self.steps_done, "seconds": time.perf_counter() - started}
-        return timing | metrics | {"lr": factor * self._optimizer_settings.lr}
+        return timing | metrics | {"lr": rate * self._optimizer_settings.lr}
 
     @abstractmethod
-    def _learn(self) -> Metrics: ...
+    def _advance(self, rate: float) -> Metrics:
+        """Learn at this share of the peak learning rates, and add to `steps_done`."""
 
     @abstractmethod
     def evaluate(self) -> Metrics:
-        """Measure the present model on the held-out rows."""
+        """Measure the present model on held-out rows or fresh episodes."""
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the fp32 weights and the tokenizer to a new folder, for plain `transformers`."""
+        """Write the model to a new folder."""
         if process_index() > 0:
             return
         if Path(folder).is_file() or any(Path(folder).glob("*")):
             raise UserError(f"{folder} is not empty. Save the model to a new folder.")
-        with self.weights.in_full_precision(), quiet_transformers():
-            self.model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+        self._write_model(Path(folder))
 
-
-def join_processes() -> PartialState:
-    """Join the launcher's process group, if there is one, and take this process's device."""
-    return PartialState(cpu=not torch.cuda.is_available())
+    @abstractmethod
+    def _write_model(self, folder: Path) -> None: ...

@@ -1,11 +1,11 @@
 """`task: policy`: tune a language model against rewards."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlhf.core.algorithms import build_leash
+from rlhf.core.algorithms import Algorithm, build_leash
 from rlhf.core.distributed import gather
 from rlhf.core.learner import Learner
 from rlhf.core.rollout import Rollout
@@ -23,7 +23,8 @@ from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import PolicyRecipe
 from rlhf.reward.functions import RewardFunction
 from rlhf.reward.mix import RewardMix
-from rlhf.tasks.base import Metrics, Trainer
+from rlhf.tasks.base import Metrics
+from rlhf.tasks.language import LanguageTrainer
 from rlhf.tasks.policy_parts import (
     build_critic,
     load_language_model,
@@ -37,9 +38,13 @@ from rlhf.terminal import note
 EVAL_BATCH = 64
 
 
-class PolicyTrainer(Trainer):
+class PolicyTrainer(LanguageTrainer):
     def __init__(
-        self, recipe: PolicyRecipe, rows: Splits[PromptRow], functions: dict[int, RewardFunction]
+        self,
+        recipe: PolicyRecipe,
+        rows: Splits[PromptRow],
+        functions: dict[int, RewardFunction],
+        algorithm: Algorithm,
     ) -> None:
         super().__init__(recipe)
         self.recipe = recipe
@@ -50,7 +55,7 @@ class PolicyTrainer(Trainer):
         self.held_out = rows.held_out
         self._prompts_in_step = recipe.batch_size // recipe.algorithm.group_size
         self.steps = recipe.step_count(len(self.train_prompts), self._prompts_in_step)
-        self.leash = build_leash(recipe.reference_kl, self.steps)
+        self.leash = build_leash(recipe.reference_kl, self.steps, recipe.algorithm.leash == "loss")
 
         rewards = RewardMix(recipe.rewards, functions, recipe.precision, self.device)
         longest_prompt = max(len(prompt.ids) for prompt in self.train_prompts + self.eval_prompts)
@@ -61,7 +66,9 @@ class PolicyTrainer(Trainer):
         if self.leash is not None:
             reference = language_model.frozen_copy()
             cast_parameters(reference, self.dtype)
-        critic = build_critic(recipe, language_model, self.tokenizer)
+        critic = (
+            build_critic(recipe, language_model, self.tokenizer) if algorithm.estimator.uses_critic else None
+        )
         freeze_lower_layers(self.model, recipe.freeze)
         self.weights = Weights(parameter_groups(recipe, language_model, critic), recipe.optimizer, self.dtype)
 
@@ -69,7 +76,7 @@ class PolicyTrainer(Trainer):
         self.stop_ids = renderer.stop_ids(self.model)
         sampler = build_sampler(language_model, self.stop_ids, policy.token_budget)
         self.collector = Collector(policy, reference, sampler, renderer, rewards, recipe.generation)
-        self.learner = Learner(policy, self.weights, recipe.algorithm)
+        self.learner = Learner(policy, self.weights, algorithm, self.leash)
 
     def _learn(self) -> Metrics:
         step, seed = self.steps_done, self.recipe.seed
@@ -80,13 +87,11 @@ class PolicyTrainer(Trainer):
         if metrics["dropped"] == 1:
             note(f"Step {step + 1} has nothing to learn from: each reply was unscored or masked.")
 
+        metrics |= self.learner.update(rollout, np.random.default_rng([seed, Purpose.MINIBATCHES, step]))
         if self.leash is not None:
             metrics["reference_kl_coefficient"] = self.leash.coefficient
-            rollout = self.leash.charge(rollout)
             self.leash.adapt(metrics["reference_kl"])
-        return metrics | self.learner.update(
-            rollout, np.random.default_rng([seed, Purpose.MINIBATCHES, step])
-        )
+        return metrics
 
     def evaluate(self) -> Metrics:
         """Each call uses the same random numbers, so a difference between calls is the model's."""
@@ -96,9 +101,9 @@ class PolicyTrainer(Trainer):
             self.samples += self._collect(batch, [self.recipe.seed, Purpose.EVALUATION, start])[1]
         return summarise_samples(self.samples) | {"rows": len(self.samples), "held_out": self.held_out}
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def _write_model(self, folder: Path) -> None:
         self.model.generation_config = sampling_config(self.recipe.generation, self.stop_ids, self.tokenizer)
-        super().save(folder)
+        super()._write_model(folder)
 
     def _collect(self, batch: list[RenderedPrompt], seed: list[int]) -> tuple[Rollout, list[dict[str, Any]]]:
         """This process's rollout, and every process's samples."""

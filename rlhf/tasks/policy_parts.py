@@ -59,14 +59,13 @@ def build_critic(recipe: PolicyRecipe, policy: LanguageModel, tokenizer: PreTrai
 
 
 def parameter_groups(
-    recipe: PolicyRecipe, policy: LanguageModel, critic: Critic
+    recipe: PolicyRecipe, policy: LanguageModel, critic: Critic | None
 ) -> list[tuple[list[nn.Parameter], float]]:
     settings = recipe.optimizer
-    groups = [
-        (list(policy.parameters()), settings.lr),
-        ([critic.weight, critic.bias], settings.value_head_lr),
-    ]
-    if critic.trunk is not None:
+    groups = [(list(policy.parameters()), settings.lr)]
+    if critic is not None:
+        groups.append(([critic.weight, critic.bias], settings.value_head_lr))
+    if critic is not None and critic.trunk is not None:
         lr = settings.lr if settings.critic_lr is None else settings.critic_lr
         groups.append((list(critic.trunk.parameters()), lr))
     return groups

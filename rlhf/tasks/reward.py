@@ -19,7 +19,8 @@ from rlhf.reward.model import CONFIG_KEY
 from rlhf.reward.preferences import calibration_error, preference_loss, wins
 from rlhf.reward.scorer import Scorer
 from rlhf.reward.untrained import choose_pad_token, load_with_score_head
-from rlhf.tasks.base import Metrics, Trainer
+from rlhf.tasks.base import Metrics
+from rlhf.tasks.language import LanguageTrainer
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Pair:
     """How many characters longer the chosen reply is."""
 
 
-class RewardTrainer(Trainer):
+class RewardTrainer(LanguageTrainer):
     def __init__(self, recipe: RewardRecipe, rows: Splits[ReplyRow]) -> None:
         super().__init__(recipe)
         self.recipe = recipe

@@ -2,20 +2,19 @@
 
 import os
 import platform
+import sys
 import time
 from typing import Any
 
-import accelerate
 import torch
-import transformers
 
-from rlhf.core.distributed import process_count, process_index
+from rlhf.core.distributed import process_count, process_index, wait_for_all
 from rlhf.recipe.schema import Recipe
 from rlhf.runs.folder import Run
-from rlhf.runs.model_card import model_card
+from rlhf.runs.model_card import model_card, run_length
 from rlhf.runs.progress import progress
 from rlhf.runs.tables import headline_rows, print_samples, print_table
-from rlhf.tasks.base import Trainer, join_processes
+from rlhf.tasks.base import Trainer
 from rlhf.terminal import note
 from rlhf.version import __version__
 
@@ -34,13 +33,11 @@ def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
             )
 
     hardware = _hardware(trainer)
-    note(
-        f"{trainer.steps:,} steps of {recipe.batch_size} on {hardware['device']}, in {hardware['precision']}."
-    )
+    note(f"{run_length(recipe, trainer.steps)} on {hardware['device']}, in {hardware['precision']}.")
     before, samples_before = trainer.evaluate(), trainer.samples
     log_samples("eval")
     with progress(trainer.steps) as show:
-        for _ in range(trainer.steps):
+        while trainer.steps_done < trainer.steps:
             metrics = trainer.step()
             if is_main:
                 run.append("metrics.jsonl", [metrics])
@@ -56,7 +53,7 @@ def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
     if is_main:
         summary = {
             "task": recipe.task,
-            "steps": trainer.steps,
+            "steps": trainer.steps_done,
             "seconds": time.perf_counter() - started,
             "eval": {"before": before, "after": after},
             "versions": _versions(),
@@ -69,11 +66,12 @@ def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
         heading, *rows = headline_rows(before, after)
         print_table(heading, rows)
     note(f"The model is in {run.model}")
-    join_processes().wait_for_everyone()
+    wait_for_all()
 
 
 def _versions() -> dict[str, str]:
-    packages = {package.__name__: str(package.__version__) for package in (torch, transformers, accelerate)}
+    used = [name for name in ("torch", "transformers", "accelerate", "gymnasium") if name in sys.modules]
+    packages = {name: str(sys.modules[name].__version__) for name in used}
     return {"python": platform.python_version(), "rlhf": __version__} | packages
 
 
@@ -83,7 +81,7 @@ def _hardware(trainer: Trainer) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(trainer.device) if is_cuda else "cpu",
         "architecture": platform.machine(),
         "cores": os.cpu_count(),
-        "threads": torch.get_num_threads(),
+        "threads": trainer.threads,
         "processes": process_count(),
         "precision": "bf16" if trainer.dtype == torch.bfloat16 else "fp32",
     }

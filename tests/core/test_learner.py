@@ -119,7 +119,7 @@ def train(policy, learner, steps, leash=None):
         rollout = policy.rollout(actions, -actions / (reference.shape[1] - 1), reference_log_prob=log_prob)
         kl = float(log_ratio(rollout).sum(dim=1).mean())
         if leash:
-            learner.weights.set_rate(1 - step / steps)
+            learner.weights.rate = 1 - step / steps
             rollout = leash.charge(rollout)
             leash.adapt(kl)
         yield learner.update(rollout, np.random.default_rng(step)) | {"reference_kl": kl}

@@ -8,8 +8,9 @@ from rlhf.core.algorithms import OBJECTIVES, build_leash
 from rlhf.core.kl import Leash, TrustRegion
 from rlhf.core.objectives import value_loss
 from rlhf.core.policy import Outputs
+from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.schedules import rate_factor
-from rlhf.core.settings import AlgorithmSettings, LeashSettings, OptimizerSettings
+from rlhf.core.settings import LeashSettings, OptimizerSettings
 from tests.core.toys import make_rollout
 
 
@@ -17,7 +18,7 @@ def terms_at(ratios, advantages, kl=None, **settings):
     """The objective's terms, and the loss's derivative by each log-probability."""
     log_prob = (torch.tensor([ratios]).log() - 2).requires_grad_()
     batch = make_rollout([[0] * len(ratios)], log_prob=torch.full_like(log_prob, -2))
-    settings = AlgorithmSettings(**settings)
+    settings = TokenAlgorithmSettings(**settings)
     objective = OBJECTIVES[settings.objective](settings)
     terms = objective(Outputs(log_prob, kl_to_old=kl), batch, torch.tensor([advantages]))
     return terms, torch.autograd.grad(terms["policy_loss"].sum(), log_prob)[0]
@@ -43,9 +44,9 @@ def test_the_penalty_is_the_unclipped_gain_less_beta_times_kl():
 
 
 def test_value_clipping_takes_the_worse_of_the_two_errors():
-    value, old, returns = torch.tensor([1.0, 0.1, -1.0]), torch.zeros(3), torch.full((3,), 2.0)
-    assert_close(value_loss(value, old, returns, None), torch.tensor([1.0, 3.61, 9.0]) / 2)
-    assert_close(value_loss(value, old, returns, 0.2), torch.tensor([3.24, 3.61, 9.0]) / 2)
+    value, batch = torch.tensor([[1.0, 0.1, -1.0]]), make_rollout([[0] * 3], returns=torch.full((1, 3), 2.0))
+    assert_close(value_loss(value, batch, None), torch.tensor([[1.0, 3.61, 9.0]]) / 2)
+    assert_close(value_loss(value, batch, 0.2), torch.tensor([[3.24, 3.61, 9.0]]) / 2)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +79,8 @@ def test_the_leash_charges_each_action_its_own_log_ratio():
 
 
 def test_the_leashs_horizon_follows_the_runs_length():
-    assert build_leash(LeashSettings(target=6), steps=2000).horizon == 100
-    assert build_leash(LeashSettings(coefficient=0), steps=2000) is None
+    assert build_leash(LeashSettings(target=6), steps=2000, in_loss=False).horizon == 100
+    assert build_leash(LeashSettings(coefficient=0), steps=2000, in_loss=False) is None
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from rlhf.errors import TrainingDiverged
 def make_weights(lr, dtype=torch.float32, **settings):
     parameter = nn.Parameter(torch.ones(2))
     weights = Weights([([parameter], lr)], OptimizerSettings(**settings), dtype)
-    weights.set_rate(1)
     return parameter, weights
 
 
@@ -44,7 +43,7 @@ def test_each_group_is_clipped_on_its_own():
     weights = Weights([([large], 1), ([small], 1)], OptimizerSettings(betas=(0, 0)), torch.float32)
     (large @ torch.tensor([30.0, 40.0]) + 0.5 * small[0]).backward()
     assert weights.step() == 50
-    applied = [state["exp_avg"] for state in weights.optimizer.state.values()]
+    applied = [optimizer.means[0] for optimizer in weights.optimizers]
     assert_close(applied, [torch.tensor([0.6, 0.8]), torch.tensor([0.5])])
 
 

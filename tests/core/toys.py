@@ -4,10 +4,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from rlhf.core.algorithms import build_algorithm
 from rlhf.core.learner import Learner
 from rlhf.core.policy import Outputs
+from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.rollout import Rollout
-from rlhf.core.settings import AlgorithmSettings, OptimizerSettings
+from rlhf.core.settings import OptimizerSettings
 from rlhf.core.weights import Weights
 
 
@@ -36,6 +38,8 @@ def make_rollout(rewards, values=None, mask=None, **changes):
 class TablePolicy(nn.Module):
     """The state is the time step. A rollout's `data` is its actions, [batch, time]."""
 
+    memoryless = False
+
     def __init__(self, steps, actions, micro_batch=1000):
         super().__init__()
         self.logits = nn.Parameter(
@@ -52,7 +56,9 @@ class TablePolicy(nn.Module):
 
     def forward(self, batch, needs):
         log_p = self.logits.log_softmax(-1).expand(len(batch), -1, -1)
-        outputs = Outputs(log_p.gather(2, batch.data[..., None])[..., 0], self.values.expand(len(batch), -1))
+        outputs = Outputs(log_p.gather(2, batch.data[..., None])[..., 0])
+        if needs.value:
+            outputs.value = self.values.expand(len(batch), -1)
         if needs.entropy:
             outputs.entropy = -(log_p.exp() * log_p).sum(-1)
         if needs.distribution:
@@ -85,14 +91,14 @@ class GradientRecorder:
         return 0.0
 
 
-def gradient(policy, rollout, **settings):
+def gradient(policy, rollout, leash=None, **settings):
     """The gradient of the first update."""
     recorder = GradientRecorder(policy)
-    Learner(policy, recorder, AlgorithmSettings(**settings)).update(rollout, np.random.default_rng(0))
+    algorithm = build_algorithm(TokenAlgorithmSettings(**settings))
+    Learner(policy, recorder, algorithm, leash).update(rollout, np.random.default_rng(0))
     return recorder.gradients[0]
 
 
 def make_learner(policy, lr, **settings):
     weights = Weights([(policy.parameters(), lr)], OptimizerSettings(), torch.float32)
-    weights.set_rate(1)
-    return Learner(policy, weights, AlgorithmSettings(**settings))
+    return Learner(policy, weights, build_algorithm(TokenAlgorithmSettings(**settings)))

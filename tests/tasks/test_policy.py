@@ -149,7 +149,6 @@ def test_d_is_the_exact_kl_over_the_vocabulary_even_when_the_head_has_moved(poli
         policy_recipe, {"algorithm.name": "ppo-penalty", "generation.temperature": 0.8}, model=model
     )
     rollout, _ = collect(trainer)
-    trainer.weights.set_rate(1)
     metrics = trainer.learner.update(rollout, np.random.default_rng(0))
     trainer.save(tmp_path / "updated")
     new, old = (
@@ -209,7 +208,6 @@ def test_at_a_tiny_rate_bf16_moves_the_saved_weights_as_fp32_does(policy_recipe,
     moves = []
     for precision in ("fp32", "bf16"):
         trainer = rlhf.trainer(policy_recipe, {"optimizer.lr": 1e-6}, precision=precision)
-        trainer.weights.set_rate(1)
         trainer.learner.update(rollout, np.random.default_rng(0))
         trainer.save(tmp_path / precision)
         saved = AutoModelForCausalLM.from_pretrained(tmp_path / precision)

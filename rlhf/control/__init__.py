@@ -1,0 +1,1 @@
+"""Gymnasium environments, small networks, and the learners that only they use."""

@@ -1,0 +1,58 @@
+"""Small fully connected networks."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.recipe.control import Activation
+
+_ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_}
+
+
+class MLP(nn.Module):
+    def __init__(self, sizes: list[int], activation: Activation, output_gain: float = 1.0) -> None:
+        """`sizes` runs from the input to the output. The weights start orthogonal."""
+        super().__init__()
+        self._activation = _ACTIVATIONS[activation]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
+        for layer in self.layers:
+            assert isinstance(layer, nn.Linear)
+            nn.init.orthogonal_(layer.weight, output_gain if layer is self.layers[-1] else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """[..., inputs] → [..., last hidden width]"""
+        *hidden, _ = self.layers
+        for layer in hidden:
+            inputs = self._activation(layer.forward(inputs))
+        return inputs
+
+    def output(self, features: Tensor) -> Tensor:
+        *_, last = self.layers
+        return last.forward(features)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.output(self.features(inputs))
+
+
+class Critics(nn.Module):
+    """One or two Q functions. Each layer of both is one batched product."""
+
+    def __init__(self, count: int, sizes: list[int], activation: Activation) -> None:
+        super().__init__()
+        self.count, self._activation = count, _ACTIVATIONS[activation]
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in pairwise([*sizes, 1]):
+            bound = inputs**-0.5
+            self.weights.append(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+            self.biases.append(torch.empty(count, 1, outputs).uniform_(-bound, bound))
+        self._layers = list(zip(self.weights, self.biases, strict=True))
+
+    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """[batch, observation] and [batch, action] → [count, batch]"""
+        states = torch.cat([observations, actions], dim=1).expand(self.count, -1, -1)
+        for place, (weight, bias) in enumerate(self._layers):
+            states = torch.baddbmm(bias, self._activation(states) if place else states, weight)
+        return states[..., 0]
