@@ -11,7 +11,9 @@ from rlhf.errors import UserError
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
 from rlhf.recipe.paths import check_model_exists, is_template_source
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe
+from rlhf.recipe.unused import unused_keys
 from rlhf.reward.functions import RewardFunction
+from rlhf.terminal import note
 
 if TYPE_CHECKING:
     from rlhf.core.algorithms import Algorithm
@@ -22,6 +24,8 @@ Builder = Callable[[], "Trainer"]
 
 def prepare(recipe: Recipe, made_here: set[str]) -> Builder:
     """Read the data and import the user's code. `made_here` names models that earlier stages will make."""
+    if unused := unused_keys(recipe):
+        note(f"This algorithm does not read {', '.join(unused)}.")
     if not isinstance(recipe, LanguageRecipe):
         trainer = _control_trainer(recipe)
         return lambda: trainer

@@ -60,8 +60,11 @@ def reference_to(code: str | Callable[..., Any]) -> str:
 
 
 @contextmanager
-def blamed_on(subject: str) -> Iterator[None]:
-    """An error in this block becomes a message, with the last line of the user's code that it passed."""
+def blamed_on(subject: str, rule: str = "") -> Iterator[None]:
+    """An error in this block becomes a message, with the last line of the user's code that it passed.
+
+    If it passed none, their code probably returned the wrong thing, so `rule` is shown.
+    """
     try:
         yield
     except UserError:
@@ -73,5 +76,5 @@ def blamed_on(subject: str) -> Iterator[None]:
             if not at.filename.startswith(_PACKAGE)
             and not re.search("site-packages|importlib|contextlib", at.filename)
         ]
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else rule and f". {rule}"
         raise UserError(f"{subject} raised {type(error).__name__}: {error}{place}") from error

@@ -62,6 +62,9 @@ def test_the_shipped_recipes_run_at_tiny_size(tmp_path, monkeypatch, base_model,
     pairs, prompts = (f"--data.train={data}/cheerful-{kind}-train.jsonl" for kind in ("pairs", "prompts"))
     assert main(["train", "sentiment-reward", f"--model={encoder_model}", pairs, *short]) == 0
     assert main(["train", "sentiment-ppo", f"--model={base_model}", prompts, *short]) == 0
+    for name in shipped_recipes():
+        if rlhf.load_recipe(name).task == "control":
+            assert main(["train", name, "--steps=1010", "--eval_episodes=2"]) == 0
     assert sorted(path.parent.name for path in tmp_path.glob("runs/*/summary.json")) == list(
         shipped_recipes()
     )

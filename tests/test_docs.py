@@ -28,9 +28,8 @@ def test_links_lead_somewhere_and_recipes_are_valid(page):
         assert (page.parent / link).exists()
     for block in blocks(page, "yaml"):
         given = parse_yaml(block)
-        assert rlhf.load_recipe({"task": "policy", "model": "any"} | given).task == given.get(
-            "task", "policy"
-        )
+        given = given if given.get("task") == "control" else {"task": "policy", "model": "any"} | given
+        assert rlhf.load_recipe(given).task == given["task"]
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch, base_model, encoder_model):
@@ -43,3 +42,26 @@ def test_the_python_examples_run(tmp_path, monkeypatch, base_model, encoder_mode
     metrics = names["metrics"]
     assert metrics["reward"] == pytest.approx(metrics["reward/reward"] + 0.5 * metrics["reward/short"])
     assert (tmp_path / "tuned" / "model.safetensors").exists()
+
+
+def test_the_control_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(blocks(ROOT / "docs" / "control.md", "python")[0], names)
+    assert names["total"] > 100  # An untrained policy lasts about 20 steps.
+
+
+def test_the_example_estimator_and_objective_learn_on_both_tasks(tmp_path, policy_recipe):
+    (code,), (recipe,) = (blocks(ROOT / "docs" / "extending.md", language) for language in ("python", "yaml"))
+    assert len(code.splitlines()) < 30
+    (tmp_path / "mine.py").write_text(code, "utf-8")
+    (tmp_path / "mine.yaml").write_text(recipe, "utf-8")
+    run = rlhf.train(tmp_path / "mine.yaml", steps=30_000, output=tmp_path / "control")
+    assert run.metrics[-1]["return"] > 60 and run.metrics[-1]["objective/weight"] == pytest.approx(
+        1, abs=1e-4
+    )
+
+    changes = {"optimizer.lr": 5e-3, "rewards.0.function": tiny.vowel_share, "steps": 40, "batch_size": 32}
+    algorithm = parse_yaml(recipe.replace("mine.py", str(tmp_path / "mine.py")))["algorithm"]
+    run = rlhf.train(policy_recipe, changes, algorithm=algorithm)
+    assert run.metrics[0]["reward"] < 0.4 and run.metrics[-1]["reward"] > 2

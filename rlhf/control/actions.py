@@ -42,8 +42,9 @@ class ContinuousActions(BaseModel):
     def _scale(self) -> tuple[np.ndarray, ...]:
         """low, high, centre and half-range, each [size]. Without both bounds, a unit is 1."""
         low, high = np.array(self.low, float), np.array(self.high, float)
-        centre, half = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1)
-        return low, high, centre, half
+        nearest_zero = np.fmin(np.fmax(0, low), high)
+        centre = np.where(np.isnan(high + low), nearest_zero, (high + low) / 2)
+        return low, high, centre, np.nan_to_num((high - low) / 2, nan=1)
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """[batch, size] → [batch, *shape], within the bounds."""

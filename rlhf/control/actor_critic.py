@@ -26,7 +26,7 @@ class ActorCritic(nn.Module):
             if self.shares_trunk
             else [self._size, *settings.critic_widths]
         )
-        self.critic = MLP([*sizes, 1], settings.activation) if critic else None
+        self.critic = MLP([*sizes, 1], policy.config.activation) if critic else None
 
     def split(self, rollout: Rollout) -> list[Tensor]:
         return [torch.arange(len(rollout))]

@@ -8,8 +8,26 @@ from torch import Tensor, nn
 
 from rlhf.control.policy import ControlPolicy
 from rlhf.control.replay import Transitions
-from rlhf.core.weights import Weights
+from rlhf.core.weights import Weights, clip_norm
 from rlhf.recipe.control import CompatibleSettings, ControlOptimizerSettings
+
+
+class Jacobian:
+    """Products with ∇θμ over a batch, without building it."""
+
+    def __init__(self, mu: Tensor, theta: list[Tensor]) -> None:
+        """`mu` is [batch, action]."""
+        self._mu, self._theta = mu, theta
+        self._probe = torch.zeros_like(mu, requires_grad=True)
+        self._pulled = torch.autograd.grad(mu, theta, self._probe, create_graph=True)
+
+    def back(self, by_action: Tensor) -> list[Tensor]:
+        """The batch's mean of ∇θμ·u, shaped like θ, for u [batch, action]."""
+        return list(torch.autograd.grad(self._mu, self._theta, by_action / len(by_action), retain_graph=True))
+
+    def along(self, direction: list[Tensor]) -> Tensor:
+        """[batch, action] ∇θμᵀ·v, for v shaped like θ. It is the derivative of vᵀ·∇θμ·u by u."""
+        return torch.autograd.grad(self._pulled, self._probe, direction, retain_graph=True)[0]
 
 
 class CompatibleLearner:
@@ -23,40 +41,38 @@ class CompatibleLearner:
         """`value` maps [batch, observation] to [batch, 1]."""
         self.policy, self.value, self.settings, self.optimizer = policy, value, settings, optimizer
         self.theta: list[Tensor] = [*policy.parameters()]
-        self.w = [nn.Parameter(torch.zeros_like(part)) for part in self.theta]
-        self.critic_weights = Weights([([*self.w, *value.parameters()], optimizer.critic_peak_lr)], optimizer)
+        self.w = [torch.zeros_like(part) for part in self.theta]
+        self.value_weights = Weights([(value.parameters(), optimizer.critic_peak_lr)], optimizer)
 
     def update(
         self, batch: Transitions, rate: float, progress: float, random: torch.Generator
     ) -> dict[str, float]:
         mu = self.policy.head.action(self.policy(batch.observations))
-        slope = self._slope(mu)
-        with torch.no_grad():
-            target = (
-                batch.rewards
-                + self.settings.gamma * batch.goes_on * self.value(batch.next_observations)[:, 0]
-            )
-        q = ((batch.actions - mu.detach()) * slope).sum(dim=1) + self.value(batch.observations)[:, 0]
-        loss = (target - q).square().mean()
-        # Both come from this w and this θ, before either moves.
-        step = self.policy_gradient(mu, slope) if self.settings.actor_step == "plain" else self._natural()
-        loss.backward(inputs=[*self.w, *self.value.parameters()])
-        self.critic_weights.rate = rate
-        if self.critic_weights.step() is None:
+        jacobian, offsets = Jacobian(mu, self.theta), batch.actions - mu.detach()
+        slope = jacobian.along(self.w)
+        after = self.value(batch.next_observations)[:, 0].detach()
+        q = (offsets * slope).sum(dim=1) + self.value(batch.observations)[:, 0]
+        td_errors = batch.rewards + self.settings.gamma * batch.goes_on * after - q
+        loss = td_errors.square().mean()
+        loss.backward()
+        self.value_weights.rate = rate
+        if self.value_weights.step() is None:
             return {}
+
+        step = jacobian.back(slope) if self.settings.actor_step == "plain" else [w.clone() for w in self.w]
+        self._move_w(jacobian, offsets, td_errors.detach())
+        grad_norm = clip_norm(step, self.optimizer.max_grad_norm)
         with torch.no_grad():
             torch._foreach_add_(self.theta, step, alpha=rate * self.optimizer.lr)
-        return {"value_loss": loss.item()}
+        return {"value_loss": loss.item(), "grad_norm": grad_norm}
 
-    def policy_gradient(self, mu: Tensor, slope: Tensor) -> list[Tensor]:
-        """The batch's mean of ∇θμ ∇θμᵀ w, shaped like θ. `mu` and `slope` are [batch, action]."""
-        return list(torch.autograd.grad(mu, self.theta, slope.detach() / len(mu), retain_graph=True))
+    def _move_w(self, jacobian: Jacobian, offsets: Tensor, td_errors: Tensor) -> None:
+        """w += α·δ·∇θμ (a − μ), where α is `w_rate` times the size that would best fit this batch.
 
-    def _natural(self) -> list[Tensor]:
-        return [part.detach().clone() for part in self.w]
-
-    def _slope(self, mu: Tensor) -> Tensor:
-        """[batch, action] ∇θμᵀ w, with a gradient to w. No Jacobian is built: this is d(wᵀ ∇θμ u)/du."""
-        probe = torch.zeros_like(mu, requires_grad=True)
-        pulled = torch.autograd.grad(mu, self.theta, probe, create_graph=True)
-        return torch.autograd.grad(pulled, probe, self.w, create_graph=True)[0]
+        A fixed α would depend on the scales of the noise and the observations, and Adam would let w lag.
+        """
+        direction = jacobian.back(td_errors[:, None] * offsets)
+        change_in_q = (offsets * jacobian.along(direction)).sum(dim=1).double()
+        if (power := float(change_in_q.square().mean())) > 0:
+            best = float((td_errors * change_in_q).mean()) / power
+            torch._foreach_add_(self.w, direction, alpha=self.settings.w_rate * best)

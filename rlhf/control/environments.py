@@ -9,7 +9,12 @@ from gymnasium.vector import VectorEnv
 
 from rlhf.control.actions import describe_actions
 from rlhf.errors import UserError
+from rlhf.user_code import blamed_on
 
+_RULE = (
+    "reset must return (observation, info), step (observation, reward, terminated, truncated, info), "
+    "and each observation must fit observation_space."
+)
 Choose = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From observations [envs, size] and which copies act [envs], to draws and their unscaled actions."""
 
@@ -44,7 +49,8 @@ class Environments:
 
     def reset(self, seed: Sequence[int]) -> None:
         first_seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self._observations = np.array(self.vector.reset(seed=first_seed)[0], np.float32)
+        with blamed_on("The environment", _RULE):
+            self._observations = np.array(self.vector.reset(seed=first_seed)[0], np.float32)
         self._acting = np.ones(self.count, bool)
         self._totals, self._lengths = np.zeros(self.count), np.zeros(self.count, int)
 
@@ -52,7 +58,8 @@ class Environments:
         while not self.one_episode or self._acting.any():
             before, acted = self._observations, self._acting
             draws, actions = choose(before, acted)
-            after, rewards, terminated, truncated, _ = self.vector.step(self.actions.to_env(actions))
+            with blamed_on("The environment", _RULE):
+                after, rewards, terminated, truncated, _ = self.vector.step(self.actions.to_env(actions))
             rewards, ended = np.where(acted, rewards, 0), (terminated | truncated) & acted
             self._observations = np.array(after, np.float32)
             self._acting = acted & ~ended if self.one_episode else ~ended

@@ -1,8 +1,11 @@
 """From a recipe's `env` to a Gymnasium vector environment with flat observations."""
 
+import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -17,16 +20,24 @@ MAX_OBSERVATION_SIZE = 10_000
 def find_spec(env: str) -> EnvSpec:
     home, _, name = env.rpartition(":")
     if home:
-        import_home(home, f"the environment {name}")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Overriding environment")  # The file may have changed since.
+            import_home(home, f"the environment {name}")
+    if versions := [spec.id for spec in gym.registry.values() if spec.id.startswith(f"{name}-v")]:
+        raise UserError(f"env: {name} needs its version, as in {versions[-1]}.")
     try:
         return gym.spec(name)
     except gym.error.Error as error:
         raise UserError(f"env: {error}") from None
 
 
+def time_limit(spec: EnvSpec, recipe: ControlRecipe) -> int | None:
+    return recipe.max_episode_steps or recipe.env_args.get("max_episode_steps") or spec.max_episode_steps
+
+
 def make_envs(spec: EnvSpec, recipe: ControlRecipe, count: int, one_episode: bool) -> VectorEnv:
     """A copy whose episode has ended spends its next step on the reset."""
-    limit = recipe.max_episode_steps or spec.max_episode_steps or DEFAULT_TIME_LIMIT
+    limit = time_limit(spec, recipe) or DEFAULT_TIME_LIMIT
     arguments: dict[str, Any] = recipe.env_args | {"max_episode_steps": limit}
     with blamed_on(f"Making the environment {spec.id}"):
         if spec.vector_entry_point:
@@ -35,7 +46,7 @@ def make_envs(spec: EnvSpec, recipe: ControlRecipe, count: int, one_episode: boo
             if mode == AutoresetMode.NEXT_STEP and _is_flat(envs.single_observation_space):
                 return envs
             envs.close()
-        wrappers: list[Any] = [_flattened, _OneEpisode] if one_episode else [_flattened]
+        wrappers: list[Any] = [_flattened, partial(_Copy, one_episode=one_episode)]
         return gym.make_vec(spec, count, "sync", wrappers=wrappers, **arguments)
 
 
@@ -50,16 +61,26 @@ def _flattened(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
     return env if _is_flat(space) else gym.wrappers.FlattenObservation(env)
 
 
-class _OneEpisode(gym.Wrapper[Any, Any, Any, Any]):
-    """After its episode a copy idles, at no cost, until a reset that has a seed."""
+class _Copy(gym.Wrapper[Any, Any, Any, Any]):
+    """Drops `info`, which a vector would have to stack.
 
-    _idle = False
+    With `one_episode` it idles after its episode, at no cost, until a reset that has a seed.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], one_episode: bool) -> None:
+        super().__init__(env)
+        self._one_episode, self._idle = one_episode, False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._idle = seed is None
+        self._idle = self._one_episode and seed is None
         if not self._idle:
-            self._first = self.env.reset(seed=seed, options=options)[0]
+            self._first, _ = self.env.reset(seed=seed, options=options)
+            if np.shape(self._first) != self.observation_space.shape:
+                raise ValueError(f"an observation has shape {np.shape(self._first)}")
         return self._first, {}
 
     def step(self, action: Any) -> Any:
-        return (self._first, 0.0, False, False, {}) if self._idle else self.env.step(action)
+        if self._idle:
+            return self._first, 0.0, False, False, {}
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        return observation, np.asarray(reward).item(), terminated, truncated, {}

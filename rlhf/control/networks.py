@@ -16,25 +16,20 @@ class MLP(nn.Module):
         """`sizes` runs from the input to the output. The weights start orthogonal."""
         super().__init__()
         self._activation = _ACTIVATIONS[activation]
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
-        for layer in self.layers:
-            assert isinstance(layer, nn.Linear)
-            nn.init.orthogonal_(layer.weight, output_gain if layer is self.layers[-1] else math.sqrt(2))
+        layers = [nn.Linear(*pair) for pair in pairwise(sizes)]
+        for layer in layers:
+            nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
+        self.hidden, self.last = nn.ModuleList(layers[:-1]), layers[-1]
 
     def features(self, inputs: Tensor) -> Tensor:
         """[..., inputs] → [..., last hidden width]"""
-        *hidden, _ = self.layers
-        for layer in hidden:
-            inputs = self._activation(layer.forward(inputs))
+        for layer in self.hidden:
+            inputs = self._activation(layer(inputs))
         return inputs
 
-    def output(self, features: Tensor) -> Tensor:
-        *_, last = self.layers
-        return last.forward(features)
-
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.output(self.features(inputs))
+        return self.last(self.features(inputs))
 
 
 class Critics(nn.Module):

@@ -6,6 +6,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor, nn
 
 LIMIT = 10.0
+# The weight of the starting guess of 0 ± 1, which would distort a feature of a very different size.
+_PRIOR = 1e-20
 
 
 class ObservationNormaliser(nn.Module):
@@ -14,7 +16,7 @@ class ObservationNormaliser(nn.Module):
 
     def __init__(self, size: int, active: bool) -> None:
         super().__init__()
-        self.active, self._seen = active, RunningMeanStd(shape=(size,))
+        self.active, self._seen = active, RunningMeanStd(_PRIOR, (size,))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
@@ -23,7 +25,7 @@ class ObservationNormaliser(nn.Module):
         if self.active and len(observations):
             self._seen.update(observations.astype(np.float64))
             self.mean = torch.tensor(self._seen.mean).float()
-            self.scale = torch.tensor(self._seen.var + 1e-8).rsqrt().float()
+            self.scale = torch.tensor(self._seen.var + 1e-16).rsqrt().float()
 
     def forward(self, observations: Tensor) -> Tensor:
         """[..., size] → [..., size]"""
@@ -33,11 +35,11 @@ class ObservationNormaliser(nn.Module):
 
 
 class RewardNormaliser:
-    """It only scales: a shift would change what ending an episode is worth."""
+    """It only scales, since a shift or a clip would change which policy is best."""
 
     def __init__(self, envs: int, gamma: float, active: bool) -> None:
         self.active, self._gamma = active, gamma
-        self._seen, self._so_far = RunningMeanStd(), np.zeros(envs)
+        self._seen, self._so_far = RunningMeanStd(_PRIOR), np.zeros(envs)
 
     def observe(self, rewards: np.ndarray, acted: np.ndarray, ended: np.ndarray) -> None:
         """Each is [envs, time]."""
@@ -50,6 +52,5 @@ class RewardNormaliser:
         self._seen.update(sums[acted])
 
     def __call__(self, rewards: Tensor) -> Tensor:
-        if not self.active:
-            return rewards
-        return (rewards / float(np.sqrt(self._seen.var + 1e-8))).clamp_(-LIMIT, LIMIT)
+        size = float(np.sqrt(self._seen.var + self._seen.mean**2))
+        return rewards / (size + 1e-8) if self.active else rewards

@@ -47,7 +47,7 @@ class OffPolicyLearner:
         self._targets: list[Tensor] = [*self.target_critics.parameters()]
         self._trained = list(policy.parameters())
         self.temperature = None
-        if settings.name == "sac":
+        if settings.stochastic:
             self.temperature = Temperature(settings.temperature, policy.config.actions.size)
             self._trained += [self.temperature.log] if self.temperature.log.requires_grad else []
             self.target_policy = policy

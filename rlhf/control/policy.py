@@ -43,15 +43,13 @@ class ControlPolicy(nn.Module):
         self.network = MLP([config.observation_size, *config.hidden, outputs], config.activation, 0.01)
         self.log_std = None
         if config.std_from_state:
-            self.network.get_parameter(f"layers.{len(config.hidden)}.bias").data[size:] = math.log(
-                initial_std
-            )
+            self.network.last.bias.data[size:] = math.log(initial_std)
         elif isinstance(self.head, GaussianHead):
             self.log_std = nn.Parameter(torch.full((size,), math.log(initial_std)))
 
     def outputs(self, features: Tensor) -> Tensor:
         """From the network's last hidden layer to what `head` takes."""
-        outputs = self.network.output(features)
+        outputs = self.network.last(features)
         return outputs if self.log_std is None else torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -63,7 +61,7 @@ class ControlPolicy(nn.Module):
         self, observations: np.ndarray, random: torch.Generator | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Draws and their unscaled actions, for `observations` [batch, size]. Without `random`, the modes."""
-        outputs = self.forward(self.normaliser.forward(torch.from_numpy(observations)))
+        outputs = self(self.normaliser(torch.from_numpy(observations)))
         draws = self.head.mode(outputs) if random is None else self.head.draw(outputs, random)
         return draws.numpy(), self.head.action(draws).numpy()
 

@@ -22,11 +22,8 @@ class Estimate(NamedTuple):
 class Estimator:
     uses_critic = False
     """Whether a critic is trained. Without one, `Rollout.values` is None."""
-
-    @property
-    def whole_episodes(self) -> bool:
-        """Whether each row must be one whole episode. Only a critic can stand in for the rest of one."""
-        return not self.uses_critic
+    whole_episodes = False
+    """Whether each row must be one whole episode even with a critic. Without one, it always is."""
 
     def __call__(self, rollout: Rollout) -> Estimate:
         """Sees the process's whole rollout, and may reduce over processes with `core.statistics`."""

@@ -1,14 +1,14 @@
 """A user's estimator or objective, with checks on what it returns: a wrong shape would broadcast."""
 
 import inspect
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from rlhf.core.advantages import Estimate, Estimator
 from rlhf.core.objectives import Objective, Terms
-from rlhf.core.policy import Outputs
+from rlhf.core.policy import KLDirection, Outputs
 from rlhf.core.presets import OwnPart
 from rlhf.core.rollout import Rollout
 from rlhf.errors import UserError
@@ -18,11 +18,7 @@ from rlhf.user_code import blamed_on, import_named
 class OwnEstimator(Estimator):
     def __init__(self, settings: OwnPart) -> None:
         self.own, self.name = _build(settings, "estimator", Estimator)
-        self.uses_critic = self.own.uses_critic
-
-    @property
-    def whole_episodes(self) -> bool:
-        return self.own.whole_episodes
+        self.uses_critic, self.whole_episodes = self.own.uses_critic, self.own.whole_episodes
 
     def __call__(self, rollout: Rollout) -> Estimate:
         without = "" if self.uses_critic else ", which does not set uses_critic,"
@@ -31,16 +27,21 @@ class OwnEstimator(Estimator):
         advantages, returns = Estimate(*result) if isinstance(result, tuple) else Estimate(result)
         if self.uses_critic != (returns is not None):
             raise UserError(f"{self.name} must give returns if it sets uses_critic, and only then.")
-        for label, cells in [("advantages", advantages), ("returns", returns)][: 1 + self.uses_critic]:
-            if not _checked(cells, rollout, self.name, label)[rollout.action_weights > 0].isfinite().all():
-                raise UserError(f"{self.name} gave {label} that are NaN or infinite.")
-        return Estimate(advantages.float(), None if returns is None else returns.float())
+        advantages = self._finite(advantages, rollout, "advantages")
+        return Estimate(advantages, None if returns is None else self._finite(returns, rollout, "returns"))
+
+    def _finite(self, cells: Any, rollout: Rollout, label: str) -> Tensor:
+        if not _checked(cells, rollout, self.name, label)[rollout.action_weights > 0].isfinite().all():
+            raise UserError(f"{self.name} gave {label} that are NaN or infinite.")
+        return cells.float()
 
 
 class OwnObjective(Objective):
     def __init__(self, settings: OwnPart) -> None:
         self.own, self.name = _build(settings, "objective", Objective)
         self.kl_to_old = self.own.kl_to_old
+        if self.kl_to_old not in (None, *get_args(KLDirection)):
+            raise UserError(f"{self.name} must set kl_to_old to 'new-old' or 'old-new'.")
 
     def __call__(self, outputs: Outputs, batch: Rollout, advantages: Tensor) -> Terms:
         with blamed_on(self.name):
@@ -48,11 +49,22 @@ class OwnObjective(Objective):
         terms = result if isinstance(result, dict) else {"policy_loss": result}
         if not _checked(terms.get("policy_loss"), batch, self.name, "policy_loss").requires_grad:
             raise UserError(f"{self.name} gave a policy_loss with no gradient. Build it from `outputs`.")
-        return {label: _checked(term, batch, self.name, label).float() for label, term in terms.items()}
+        checked = {label: _checked(term, batch, self.name, label).float() for label, term in terms.items()}
+        return {"policy_loss": checked.pop("policy_loss")} | _named_apart(checked)
 
     def adapt(self, update_kl: float) -> dict[str, float]:
         with blamed_on(self.name):
-            return dict(self.own.adapt(update_kl) or {})
+            return _named_apart(
+                {label: float(value) for label, value in (self.own.adapt(update_kl) or {}).items()}
+            )
+
+    def damping(self, advantage_variance: Tensor) -> float:
+        return self.own.damping(advantage_variance)
+
+
+def _named_apart(logged: dict[str, Any]) -> dict[str, Any]:
+    """So that a user's name cannot replace one of the run's own metrics."""
+    return {f"objective/{label}": value for label, value in logged.items()}
 
 
 def _build(settings: OwnPart, kind: str, base: type) -> tuple[Any, str]:

@@ -31,7 +31,7 @@ class Weights:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """Each group is some parameters and their peak learning rate. Each is clipped on its own."""
-        self._max_grad_norm = settings.max_grad_norm or math.inf
+        self._max_grad_norm = settings.max_grad_norm
         self._skipped_in_a_row = 0
         self._pairs: list[tuple[nn.Parameter, Tensor]] = []
         self._learning: list[list[tuple[nn.Parameter, Tensor]]] = []
@@ -58,7 +58,7 @@ class Weights:
     def step(self) -> float | None:
         """Apply and clear the gradients. Returns the first group's norm, or None if the update is skipped."""
         gradients = self._take_gradients()
-        norms = [self._clip(group) for group in gradients]
+        norms = [clip_norm(group, self._max_grad_norm) for group in gradients]
         if not all(map(math.isfinite, norms)):
             self._count_skipped()
             return None
@@ -83,12 +83,6 @@ class Weights:
                 request.wait()
         return gradients
 
-    def _clip(self, gradients: list[Tensor]) -> float:
-        norm = float(nn.utils.get_total_norm(gradients, foreach=True))
-        if norm > self._max_grad_norm:
-            torch._foreach_mul_(gradients, self._max_grad_norm / norm)
-        return norm
-
     def _count_skipped(self) -> None:
         self._skipped_in_a_row += 1
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
@@ -108,3 +102,11 @@ class Weights:
         finally:
             for (parameter, _), data in zip(self._pairs, working, strict=True):
                 parameter.data = data
+
+
+def clip_norm(gradients: list[Tensor], limit: float | None) -> float:
+    """Scale `gradients` down to `limit`, in place. Returns their norm before that."""
+    norm = float(nn.utils.get_total_norm(gradients, foreach=True))
+    if limit is not None and norm > limit:
+        torch._foreach_mul_(gradients, limit / norm)
+    return norm

@@ -18,19 +18,28 @@ TOLERANCE = 1e-3
 # Families that tell attention about their sliding window, each with a test past the window's length.
 TESTED_WINDOWS = {"gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
-# Shared prefixes, a fork and unrelated rows, in ids that every vocabulary has.
-PROBES: list[Ids] = [[3, 4, 5, 6, 7, 3, 5], [3, 4, 5, 7, 4], [6, 3], [5, 5, 4, 7, 6, 3]]
+# Shared prefixes, a fork and unrelated rows.
+_PROBES = [[3, 4, 5, 6, 7, 3, 5], [3, 4, 5, 7, 4], [6, 3], [5, 5, 4, 7, 6, 3]]
+_DECODED = 3
+
+
+def probes_for(config: Any) -> list[Ids]:
+    """Cut to fit even a toy model's vocabulary and length."""
+    config = config.get_text_config()
+    room = max((getattr(config, "max_position_embeddings", None) or 99) - _DECODED, 3)
+    return [[id_ % config.vocab_size for id_ in ids[:room]] for ids in _PROBES]
 
 
 @torch.no_grad()
 def choose_trunk_path(trunk: Trunk, longest: int) -> bool:
     """Pack if that gives the plain pass's states, and nothing about the model changes by `longest` tokens."""
-    starts = [0] * len(PROBES)
+    probes = probes_for(trunk.config)
+    starts = [0] * len(probes)
     reason = _changes_with_length(trunk.config.get_text_config(), longest)
     if reason is None:
-        expected = trunk(PROBES, starts)
+        expected = trunk(probes, starts)
         trunk.set_packed(True)
-        reason = mismatch(lambda: trunk(PROBES, starts), expected)
+        reason = mismatch(lambda: trunk(probes, starts), expected)
     trunk.set_packed(reason is None)
     return _report(trunk, "packing", reason)
 
@@ -38,26 +47,27 @@ def choose_trunk_path(trunk: Trunk, longest: int) -> bool:
 @torch.no_grad()
 def choose_paths(model: LanguageModel, longest: int) -> None:
     """Turn on the chunked head, packing and the decode loop, as far as each agrees with the plain pass."""
-    trunk, starts = model.trunk, [0] * len(PROBES)
-    expected = model.own_logits(PROBES, starts) / model.temperature
+    trunk, probes = model.trunk, probes_for(model.trunk.config)
+    starts = [0] * len(probes)
+    expected = model.own_logits(probes, starts) / model.temperature
     # The first two probes share three tokens, whose logits must not depend on what follows them.
-    if mismatch(lambda: expected[len(PROBES[0]) :][:3], expected[:3]):
+    if mismatch(lambda: expected[len(probes[0]) :][:3], expected[:3]):
         raise UserError(
             f"{trunk.config.name_or_path} looks at later tokens, so it is not a causal language model."
         )
     model.chunks_head = True
-    reason = mismatch(lambda: model.head.logits(trunk(PROBES, starts)), expected)
+    reason = mismatch(lambda: model.head.logits(trunk(probes, starts)), expected)
     model.chunks_head = _report(trunk, "the chunked head", reason)
     if model.chunks_head and choose_trunk_path(trunk, longest):
-        model.owns_decode_loop = _report(trunk, "the decode loop", _decode_mismatch(model))
+        model.owns_decode_loop = _report(trunk, "the decode loop", _decode_mismatch(model, probes))
 
 
-def _decode_mismatch(model: LanguageModel) -> str | None:
+def _decode_mismatch(model: LanguageModel, probes: list[Ids]) -> str | None:
     try:
-        replies = DecodeLoop(model, [], 512).sample(PROBES, random_streams([0], range(len(PROBES)), 3))
+        replies = DecodeLoop(model, [], 512).sample(probes, random_streams([0], range(len(probes)), _DECODED))
     except Exception as error:
         return _failure(error)
-    states, _ = model(Episodes(PROBES, replies.ids))
+    states, _ = model(Episodes(probes, replies.ids))
     kept = replies.states
     assert kept is not None
     return mismatch(lambda: kept.flatten(0, 1), states)

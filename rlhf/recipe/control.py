@@ -18,49 +18,49 @@ class NetworkSettings(Settings):
     """The widths of the policy's hidden layers. With `[]` it is linear."""
     critic_hidden: Widths | None = None
     """The same for a critic of its own. The default is `hidden`, or `[64, 64]` beside a linear policy."""
-    activation: Activation = "relu"
-    """What follows each hidden layer."""
+    activation: Literal["auto", Activation] = "auto"
+    """`auto` is `tanh` for on-policy algorithms, and `relu` for the rest."""
     head: Literal["auto", HeadName] = "auto"
     """The form of the action. `auto` picks by the algorithm and the action space."""
-    initial_std: float = Field(1.0, gt=0)
+    initial_std: float = Field(0.5, gt=0)
     """A Gaussian head's starting spread, in half-ranges of the action."""
 
     @property
     def critic_widths(self) -> list[int]:
-        return self.hidden or [64, 64] if self.critic_hidden is None else self.critic_hidden
+        return (self.hidden or [64, 64]) if self.critic_hidden is None else self.critic_hidden
 
 
 class NormaliseSettings(Settings):
-    observations: bool = False
-    """Standardise observations by their running mean and variance, which are saved with the policy."""
-    rewards: bool = False
-    """Divide rewards by the running spread of the discounted return. Logged returns stay as they were."""
+    observations: bool | None = None
+    """Standardise observations by their running mean and variance. The default is on, if on-policy."""
+    rewards: bool | None = None
+    """Divide rewards by the discounted return's running root mean square. The default is on, if on-policy."""
 
 
 class ControlOptimizerSettings(OptimizerSettings):
     lr: float = Field(1e-3, ge=0)
     """The policy's peak learning rate."""
+    warmup_steps: int = Field(0, ge=0)
+    """Environment steps over which the rate rises to its peak."""
     critic_lr: float | None = Field(None, ge=0)
-    """The critic's peak learning rate. The default is `lr`."""
-    max_grad_norm: float | None = Field(None, gt=0)
-    """Gradients are scaled down to this norm, a critic's apart from the policy's."""
+    """The critic's peak learning rate. The default is three times `lr`, so that it keeps up."""
 
     @property
     def critic_peak_lr(self) -> float:
-        return self.lr if self.critic_lr is None else self.critic_lr
+        return 3 * self.lr if self.critic_lr is None else self.critic_lr
 
 
 def _from_tokens(name: str, **changes: Any) -> dict[str, Any]:
     shared = {key: value for key, value in ON_TOKENS[name].items() if key in OnPolicySettings.model_fields}
-    return shared | {"critic": "separate", "entropy_bonus": 0.0, "rollout_steps": 64} | changes
+    return shared | {"critic": "separate", "entropy_bonus": 0.0, "rollout_steps": 32} | changes
 
 
 class EnvAlgorithmSettings(OnPolicySettings):
     PRESETS = {  # noqa: RUF012
         "reinforce": _from_tokens("reinforce"),
-        "a2c": _from_tokens("a2c", critic="shared", entropy_bonus=0.01, rollout_steps=16),
-        "ppo-clip": _from_tokens("ppo-clip", epochs=10, minibatches=2),
-        "ppo-penalty": _from_tokens("ppo-penalty", epochs=10, minibatches=2),
+        "a2c": _from_tokens("a2c", critic="shared", entropy_bonus=0.01, rollout_steps=16, whiten=False),
+        "ppo-clip": _from_tokens("ppo-clip", epochs=5, minibatches=2),
+        "ppo-penalty": _from_tokens("ppo-penalty", epochs=5, minibatches=2),
     }
 
     name: Literal["reinforce", "a2c", "ppo-clip", "ppo-penalty"] = "ppo-clip"
@@ -81,9 +81,11 @@ class EnvAlgorithmSettings(OnPolicySettings):
     """The weight of a bonus for the policy's entropy."""
 
     @model_validator(mode="after")
-    def _has_no_groups(self) -> Self:
+    def _suits_an_environment(self) -> Self:
         if self.advantage in GROUP_ESTIMATORS:
             raise ValueError(f"{self.advantage} compares a prompt's completions: use gae or monte-carlo")
+        if self.aggregate == "constant":
+            raise ValueError("aggregate: constant needs a reply's length limit. Use tokens or sequences")
         return self
 
 
@@ -123,6 +125,10 @@ class ReplaySettings(PresetSettings):
     """The warm-up: environment steps with uniform random actions, and no updates."""
     exploration: ExplorationSettings = ExplorationSettings()
 
+    @property
+    def stochastic(self) -> bool:
+        return self.name == "sac"
+
 
 class OffPolicySettings(ReplaySettings):
     PRESETS = {  # noqa: RUF012
@@ -147,12 +153,15 @@ class OffPolicySettings(ReplaySettings):
 
 
 class CompatibleSettings(ReplaySettings):
-    PRESETS = {"compatible-dpg": {"buffer_size": 1000, "random_steps": 0}}  # noqa: RUF012
+    # In old transitions a − μ(s) depends on s, and through that V's errors would leak into w.
+    PRESETS = {"compatible-dpg": {"buffer_size": 128, "updates_per_step": 0.1, "random_steps": 0}}  # noqa: RUF012
 
     name: Literal["compatible-dpg"] = "compatible-dpg"
     """The preset."""
     actor_step: Literal["plain", "natural"] = "plain"
     """θ += lr·∇θμ ∇θμᵀ w, or θ += lr·w."""
+    w_rate: float = Field(0.1, gt=0, le=1)
+    """The share of the best-fitting step along its TD gradient that w takes in each update."""
 
 
 class ControlRecipe(Recipe):
@@ -178,14 +187,30 @@ class ControlRecipe(Recipe):
     optimizer: ControlOptimizerSettings = ControlOptimizerSettings()
 
     @property
+    def activation(self) -> Activation:
+        auto: Activation = "tanh" if isinstance(self, OnPolicyRecipe) else "relu"
+        return auto if self.network.activation == "auto" else self.network.activation
+
+    def normalises(self, what: Literal["observations", "rewards"]) -> bool:
+        """A scale that keeps moving unsettles a critic that learns from old transitions."""
+        wanted = getattr(self.normalise, what)
+        return isinstance(self, OnPolicyRecipe) if wanted is None else wanted
+
+    @property
     def title(self) -> str:
         return f"Training {self.algorithm.name} on {self.env.rpartition(':')[2]}"
 
 
 class OnPolicyRecipe(ControlRecipe):
-    envs: int = Field(8, ge=1, le=4096)
+    envs: int = Field(32, ge=1, le=4096)
     """Copies of the environment, which step together."""
     algorithm: EnvAlgorithmSettings = EnvAlgorithmSettings.model_validate({})
+
+    @model_validator(mode="after")
+    def _mean_has_other_episodes(self) -> Self:
+        if (self.algorithm.advantage, self.algorithm.baseline, self.envs) == ("monte-carlo", "mean", 1):
+            raise ValueError("algorithm.baseline: mean needs a batch of episodes. Set envs to 2 or more")
+        return self
 
 
 class OffPolicyRecipe(ControlRecipe):

@@ -38,13 +38,15 @@ def _kept_for(new_name: str, section: dict[str, Any], task: str) -> dict[str, An
     old, new = (algorithm_section(suited[name]) for name in (old_name, new_name))
     if old is not new:
         return {key: value for key, value in section.items() if key == "gamma"}
+    before, after = old.PRESETS[old_name], new.PRESETS[new_name]
     # A run's recipe.yaml spells its preset out, and those values must not outvote another preset's.
-    spelled_out = old.PRESETS[old_name].items() if "name" in section else ()
+    dropped = {key for key, value in section.items() if "name" in section and (key, value) in before.items()}
+    if min(before.get("group_size", 1), after.get("group_size", 1)) > 1:
+        dropped.discard("group_size")
     # Without a clip or a penalty, nothing would hold back PPO's many updates.
-    reset = ONE_UPDATE if new.PRESETS[new_name].get("objective") == "score" else {}
-    return {
-        key: value for key, value in section.items() if (key, value) not in spelled_out and key not in reset
-    }
+    if after.get("objective") == "score":
+        dropped.update(ONE_UPDATE)
+    return {key: value for key, value in section.items() if key not in dropped}
 
 
 def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:

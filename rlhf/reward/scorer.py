@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.lm.check import PROBES, choose_trunk_path, mismatch
+from rlhf.lm.check import choose_trunk_path, mismatch, probes_for
 from rlhf.lm.packing import Ids, split_by_budget
 from rlhf.lm.padding import run_padded
 from rlhf.lm.trunk import Trunk
@@ -69,5 +69,6 @@ class Scorer(nn.Module):
 
     @torch.no_grad()
     def _reads_last_token(self, trunk: Trunk) -> bool:
-        expected = torch.cat([self._own_scores([ids]) for ids in PROBES])
-        return mismatch(lambda: self._trunk_scores(trunk, PROBES), expected) is None
+        probes = probes_for(trunk.config)
+        expected = torch.cat([self._own_scores([ids]) for ids in probes])
+        return mismatch(lambda: self._trunk_scores(trunk, probes), expected) is None

@@ -12,21 +12,26 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlhf.control.environments import Choose, Environments, Experience
 from rlhf.control.heads import choose_head
-from rlhf.control.making import make_envs
+from rlhf.control.making import DEFAULT_TIME_LIMIT, make_envs, time_limit
 from rlhf.control.normalisers import RewardNormaliser
 from rlhf.control.policy import ControlPolicy, PolicyConfig
 from rlhf.core.seeds import Purpose
 from rlhf.recipe.control import ControlRecipe
 from rlhf.tasks.base import Metrics, Trainer
+from rlhf.terminal import note
 
 
 class ControlTrainer(Trainer):
     """`steps` and `steps_done` count environment steps, and one call of `step` takes many."""
 
-    def __init__(self, recipe: ControlRecipe, spec: EnvSpec, whole_episodes: bool = False) -> None:
+    def __init__(
+        self, recipe: ControlRecipe, spec: EnvSpec, whole_episodes: bool = False, std_from_state: bool = False
+    ) -> None:
         super().__init__(recipe.optimizer, recipe.seed)
         self.recipe, self.spec, self.steps, self.threads = recipe, spec, recipe.steps, recipe.threads
         self.episodes_done = 0
+        if time_limit(spec, recipe) is None:
+            note(f"{spec.id} has no time limit, so max_episode_steps is {DEFAULT_TIME_LIMIT:,}.")
         self.envs = Environments(make_envs(spec, recipe, recipe.envs, whole_episodes), whole_episodes)
         self.envs.reset([recipe.seed, Purpose.ENVIRONMENTS])
         network, name = recipe.network, recipe.algorithm.name
@@ -34,14 +39,14 @@ class ControlTrainer(Trainer):
             observation_size=self.envs.observation_size,
             actions=self.envs.actions,
             hidden=network.hidden,
-            activation=network.activation,
+            activation=recipe.activation,
             head=choose_head(network.head, name, self.envs.actions),
-            normalises=recipe.normalise.observations,
-            std_from_state=name == "sac",
+            normalises=recipe.normalises("observations"),
+            std_from_state=std_from_state,
         )
         self.policy = ControlPolicy(config, network.initial_std)
         self.reward_normaliser = RewardNormaliser(
-            recipe.envs, recipe.algorithm.gamma, recipe.normalise.rewards
+            recipe.envs, recipe.algorithm.gamma, recipe.normalises("rewards")
         )
 
     def _advance(self, rate: float) -> Metrics:

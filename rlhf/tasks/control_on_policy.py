@@ -14,8 +14,9 @@ from rlhf.tasks.control import ControlTrainer
 
 class OnPolicyTrainer(ControlTrainer):
     def __init__(self, recipe: OnPolicyRecipe, spec: EnvSpec, algorithm: Algorithm) -> None:
-        super().__init__(recipe, spec, algorithm.estimator.whole_episodes)
         critic = recipe.algorithm.critic if algorithm.estimator.uses_critic else None
+        # Only a critic can stand in for the rest of an episode.
+        super().__init__(recipe, spec, whole_episodes=algorithm.estimator.whole_episodes or critic is None)
         self.model = ActorCritic(self.policy, recipe.network, critic)
         groups = [(self.policy.parameters(), recipe.optimizer.lr)]
         if self.model.critic is not None:

@@ -15,6 +15,7 @@ from rlhf.core.statistics import mean_metrics
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe
 from rlhf.tasks.base import Metrics
 from rlhf.tasks.control import ControlTrainer
+from rlhf.terminal import note
 
 STEPS_IN_A_LINE = 250
 
@@ -23,7 +24,9 @@ class ReplayTrainer(ControlTrainer):
     learner: OffPolicyLearner | CompatibleLearner
 
     def __init__(self, recipe: OffPolicyRecipe | CompatibleRecipe, spec: EnvSpec) -> None:
-        super().__init__(recipe, spec)
+        super().__init__(recipe, spec, std_from_state=recipe.algorithm.stochastic)
+        if recipe.steps <= recipe.algorithm.random_steps:
+            note(f"This run makes no update: algorithm.random_steps is {recipe.algorithm.random_steps:,}.")
         self.settings, network = recipe.algorithm, recipe.network
         observation, action = self.envs.observation_size, self.envs.actions.size
         self.buffer = ReplayBuffer(min(self.settings.buffer_size, recipe.steps), observation, action)
@@ -31,10 +34,10 @@ class ReplayTrainer(ControlTrainer):
         self._updates_due = 0.0
         if isinstance(recipe, OffPolicyRecipe):
             sizes = [observation + action, *network.critic_widths]
-            critics = Critics(2 if recipe.algorithm.twin_critics else 1, sizes, network.activation)
+            critics = Critics(2 if recipe.algorithm.twin_critics else 1, sizes, recipe.activation)
             self.learner = OffPolicyLearner(self.policy, critics, recipe.algorithm, recipe.optimizer)
         else:
-            value = MLP([observation, *network.critic_widths, 1], network.activation)
+            value = MLP([observation, *network.critic_widths, 1], recipe.activation, output_gain=0)
             self.learner = CompatibleLearner(self.policy, value, recipe.algorithm, recipe.optimizer)
 
     def _learn(self, rate: float) -> Metrics:
@@ -68,7 +71,7 @@ class ReplayTrainer(ControlTrainer):
             actions = random.uniform(-1, 1, (len(acting), self.envs.actions.size))
             return actions, actions
         actions = self.policy.choose(observations, sampling)[1]
-        if self.settings.name != "sac":
+        if not self.settings.stochastic:
             actions = actions + self.noise(acting, random)
         if self.policy.config.head == "tanh":
             actions = actions.clip(-1, 1)
@@ -77,7 +80,7 @@ class ReplayTrainer(ControlTrainer):
     def _batch(self, random: torch.Generator) -> Transitions:
         """The buffer holds raw values, since the normalisers keep moving."""
         before, actions, rewards, after, goes_on = self.buffer.sample(self.settings.batch_size, random)
-        normalise = self.policy.normaliser.forward
+        normalise = self.policy.normaliser
         return Transitions(
             normalise(before), actions, self.reward_normaliser(rewards), normalise(after), goes_on
         )

@@ -1,10 +1,12 @@
+from statistics import fmean, stdev
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlhf.core.advantages import GAE
+from rlhf.core.advantages import GAE, LeaveOneOut, MonteCarlo, Standardised
 from rlhf.core.statistics import explained_variance, whiten
 from tests.core.toys import make_rollout
 
@@ -39,6 +41,47 @@ def test_gae_is_the_discounted_sum_of_td_errors_whatever_masked_cells_hold(row, 
     advantages, returns = GAE(gamma, gae_lambda)(rollout)
     assert advantages[rollout.action_mask].tolist() == pytest.approx(expected, abs=1e-4)
     assert not advantages[~rollout.action_mask].any() and not returns[~rollout.action_mask].any()
+
+
+@given(st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=1, max_size=40), st.floats(0, 1))
+def test_gae_is_td_at_lambda_0_and_monte_carlo_at_lambda_1(row, gamma):
+    rewards, values = zip(*row, strict=True)
+    rollout = make_rollout([rewards], [values])
+    td = [r + gamma * after - v for r, v, after in zip(rewards, values, [*values[1:], 0], strict=True)]
+    returns = [sum(r * gamma**k for k, r in enumerate(rewards[t:])) for t in range(len(row))]
+    assert GAE(gamma, 0)(rollout).advantages[0].tolist() == pytest.approx(td, abs=1e-4)
+    for estimate in (GAE(gamma, 1)(rollout), MonteCarlo(gamma, "learned")(rollout)):
+        assert estimate.returns[0].tolist() == pytest.approx(returns, abs=1e-3)
+        assert_close(estimate.advantages, estimate.returns - rollout.values, atol=1e-4, rtol=0)
+    assert MonteCarlo(gamma, "none")(rollout).advantages[0].tolist() == pytest.approx(returns, abs=1e-3)
+
+
+def test_the_mean_baseline_is_the_mean_return_of_the_other_rows_that_count():
+    rollout = make_rollout(
+        [[1, 2], [6, 9], [50, 50]], mask=[[1, 1], [1, 0], [1, 1]], weights=torch.tensor([1.0, 1, 0])
+    )
+    advantages = MonteCarlo(1, "mean")(rollout).advantages
+    assert advantages[0].tolist() == [3 - 6, 2 - 6] and advantages[1, 0] == 6 - 2.5
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(-9, 9), st.booleans()), min_size=1, max_size=12))
+def test_group_estimators_compare_a_row_with_its_own_prompts_scored_rows(rows):
+    ids, rewards, scored = (torch.tensor(column) for column in zip(*rows, strict=True))
+    halves = torch.where(scored, rewards / 2, torch.nan)[:, None].repeat(1, 2)
+    rollout = make_rollout(halves, prompt_ids=ids, weights=scored.float())
+    rloo, grpo = LeaveOneOut(1)(rollout).advantages, Standardised(1)(rollout).advantages
+    for place in scored.nonzero()[:, 0].tolist():
+        own = rows[place][1]
+        others = [row[1] for at, row in enumerate(rows) if row[0] == ids[place] and row[2] and at != place]
+        group = [own, *others]
+        expected = (own - fmean(others), (own - fmean(group)) / (stdev(group) + 1e-4)) if others else (0, 0)
+        for found, value in zip((rloo, grpo), expected, strict=True):
+            assert found[place].tolist() == pytest.approx([value] * 2, abs=1e-5)
+
+
+def test_a_group_of_equal_large_rewards_has_no_advantage():
+    rollout = make_rollout([[1234.567]] * 7, prompt_ids=torch.zeros(7, dtype=torch.long))
+    assert Standardised(1)(rollout).advantages.abs().max() < 1e-6
 
 
 def test_whitening_uses_only_cells_with_weight():

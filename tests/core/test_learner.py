@@ -148,3 +148,11 @@ def test_the_trust_region_holds_d_near_its_target_at_a_rate_that_overshoots_with
 
     assert median_d({"target": 1e6, "coefficient": 1e-4}) > 0.003
     assert 0.001 / 1.5 <= median_d({"target": 0.001}) <= 0.001 * 1.5
+
+
+def test_the_trust_region_holds_d_where_one_step_of_adam_would_overshoot_it():
+    policy = TablePolicy(4, 50)
+    learner = make_learner(policy, 0.3, name="ppo-penalty", epochs=1, trust_region={"target": 0.001})
+    history = list(train(policy, learner, 60))
+    assert history[0]["trust_region_kl"] > 0.05
+    assert 0.001 / 1.5 <= median(line["trust_region_kl"] for line in history[30:]) <= 0.001 * 1.5

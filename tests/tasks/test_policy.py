@@ -58,6 +58,26 @@ def test_without_a_leash_no_reference_is_loaded(policy_recipe):
     assert trainer.collector.reference is None and trainer.step()["reference_kl"] is None
 
 
+@pytest.mark.parametrize("name", ["reinforce", "rloo", "grpo"])
+def test_an_estimator_without_a_critic_builds_none(policy_recipe, name):
+    trainer = rlhf.trainer(policy_recipe, {"algorithm.name": name}, critic="separate", batch_size=8)
+    assert trainer.learner.policy.critic is None and "value_loss" not in trainer.step()
+
+
+def test_only_grpo_puts_the_leash_in_the_loss(policy_recipe):
+    def loss_parts(name):
+        trainer = rlhf.trainer(
+            policy_recipe, {"algorithm.name": name, "reference_kl.coefficient": 2}, batch_size=8
+        )
+        rollout, _ = collect(trainer, copies=2)
+        rollout.rewards.zero_()
+        rollout.reference_log_prob = rollout.log_prob - 0.25
+        metrics = trainer.learner.update(rollout, np.random.default_rng(0))
+        return metrics["loss"] - metrics["policy_loss"]
+
+    assert (loss_parts("grpo"), loss_parts("rloo")) == pytest.approx((2 * 0.25, 0), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("rule", "reward", "weight"), [("score", 2, 1), ("penalise", 1.5, 1), ("mask", 2, 0)]
 )
@@ -158,12 +178,12 @@ def test_d_is_the_exact_kl_over_the_vocabulary_even_when_the_head_has_moved(poli
     assert metrics["trust_region_kl"] == pytest.approx(kl_divergence(new, old).mean().item(), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["ppo-clip", "ppo-penalty"])
+@pytest.mark.parametrize("name", ["ppo-clip", "ppo-penalty", "reinforce", "grpo"])
 def test_the_token_budget_does_not_change_the_result(policy_recipe, stopping_model, name):
     results = []
     for budget in (1, 16, 4096):
         trainer = rlhf.trainer(
-            policy_recipe, {"algorithm.name": name}, model=stopping_model, token_budget=budget
+            policy_recipe, {"algorithm.name": name}, model=stopping_model, token_budget=budget, batch_size=8
         )
         norms = [trainer.step()["grad_norm"] for _ in range(2)]
         results.append((norms, trainer.model.state_dict()))
@@ -177,6 +197,8 @@ def test_the_token_budget_does_not_change_the_result(policy_recipe, stopping_mod
         {},
         {"algorithm.name": "ppo-penalty", "algorithm.trust_region.target": 0.05},
         {"critic": "separate", "algorithm.value_clip": 0.2},
+        {"algorithm.name": "grpo", "optimizer.schedule": "constant", "precision": "bf16"},
+        {"algorithm": {"name": "reinforce", "baseline": "learned"}, "optimizer.schedule": "constant"},
         {"precision": "bf16", "algorithm.minibatches": 2},
     ],
 )

@@ -13,14 +13,22 @@ from torch.testing import assert_close
 import rlhf
 from rlhf.runs.folder import Run
 
+CASES = {
+    "reward": ("reward", {}),
+    # Minibatches this small leave a process with no rows in some of them.
+    "ppo": (
+        "policy",
+        {"algorithm": {"name": "ppo-penalty", "minibatches": 3}, "reference_kl": {"target": 1}},
+    ),
+    # The middle group is split between the processes.
+    "grpo": ("policy", {"algorithm": {"name": "grpo", "group_size": 3}, "batch_size": 9}),
+}
 
-@pytest.mark.parametrize("task", ["policy", "reward"])
-def test_two_processes_reach_the_weights_of_one(request, tmp_path, task):
-    recipe = request.getfixturevalue(f"{task}_recipe") | {"batch_size": 5, "steps": 3}
+
+@pytest.mark.parametrize(("task", "changes"), CASES.values(), ids=CASES)
+def test_two_processes_reach_the_weights_of_one(request, tmp_path, task, changes):
+    recipe = request.getfixturevalue(f"{task}_recipe") | {"batch_size": 5, "steps": 3} | changes
     recipe["optimizer"]["eps"] = 1e-4  # With less, Adam turns rounding in a zero gradient into a full step.
-    if task == "policy":
-        # Minibatches this small leave a process with no rows in some of them.
-        recipe |= {"algorithm": {"name": "ppo-penalty", "minibatches": 3}, "reference_kl": {"target": 1}}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
     command = ["--local-addr=127.0.0.1", "-m", "rlhf", "train", "recipe.yaml", "--output=two"]

@@ -1,0 +1,6 @@
+# Swing up a pendulum with DDPG.
+# Hardware: one CPU core, 1 GB
+task: control
+env: Pendulum-v1
+algorithm: {name: ddpg, gamma: 0.98, tau: 0.02, rollout_steps: 4}
+steps: 8000
