@@ -3,4 +3,4 @@
 task: control
 env: Pendulum-v1
 algorithm: {name: td3, gamma: 0.98, tau: 0.02, rollout_steps: 4}
-steps: 8000
+steps: 14000

@@ -1,6 +1,7 @@
 """The command line. It imports a command only to run it, so that `--help` answers at once."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -27,10 +28,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("recipes", "List the recipes that ship with the package.")
 
-    score = command("score", "Score pairs or completions with a reward model, one JSON line a row.")
+    reading = "It takes a recipe's --data.columns, --data.encoding, --data.subset and --data.train_split."
+    data = command(
+        "data",
+        "Print each row as it is understood, one JSON line a row.",
+        f"{reading} --data.ties=soft keeps ties.",
+    )
+    data.add_argument("file", help="a file, a folder, or a Hub data set")
+
+    score = command("score", "Score pairs or completions with a reward model, one JSON line a row.", reading)
     score.add_argument("model", help="a reward model, or the run that trained it")
     score.add_argument("file", help="rows with chosen and rejected, or with a completion")
-    score.add_argument("--data.columns", dest="columns", help="your own names, as in '{chosen: good}'")
+    score.add_argument("--label", help="for a classifier with several labels, the one to score")
     score.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="fp32", help="default: fp32")
 
     generate = command("generate", "Sample from a run's starting and tuned models, side by side.")
@@ -56,10 +65,14 @@ def main(words: list[str] | None = None) -> int:
     known, rest = parser.parse_known_args(words)
     arguments = vars(known)
     name = arguments.pop("command")
-    if name == "train":
+    if name in ("train", "data", "score"):
         arguments["flags"] = rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(
+            encoding="utf-8"
+        )  # Windows would write a redirected file in its own code page.
     try:
         import_module(f"rlhf.commands.{name}").run(**arguments)
     except (UserError, TrainingDiverged) as error:

@@ -30,8 +30,8 @@ def prepare(recipe: Recipe, made_here: set[str]) -> Builder:
         trainer = _control_trainer(recipe)
         return lambda: trainer
     rewards = recipe.rewards if isinstance(recipe, PolicyRecipe) else []
-    for model in [recipe.model, *(reward.model for reward in rewards)]:
-        if model is not None and model not in made_here:
+    for model in [recipe.model, *(name for reward in rewards for name in reward.models)]:
+        if model not in made_here:
             check_model_exists(model)
     template = recipe.chat.template
     if template is not None and not is_template_source(template) and not Path(template).is_file():
@@ -57,7 +57,7 @@ def _prepare_policy(recipe: PolicyRecipe) -> Builder:
     prompts = read_prompts(recipe.data)
     columns = sorted({name for row in prompts.train + prompts.eval for name in row.columns})
     functions = {
-        place: RewardFunction(reward.function, reward.args, columns)
+        place: RewardFunction(reward, columns)
         for place, reward in enumerate(recipe.rewards)
         if reward.function is not None
     }

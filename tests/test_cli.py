@@ -61,6 +61,7 @@ def test_the_shipped_recipes_run_at_tiny_size(tmp_path, monkeypatch, base_model,
     assert main(["train", "quickstart", f"--model={base_model}", *short, *stage]) == 0
     pairs, prompts = (f"--data.train={data}/cheerful-{kind}-train.jsonl" for kind in ("pairs", "prompts"))
     assert main(["train", "sentiment-reward", f"--model={encoder_model}", pairs, *short]) == 0
+    assert main(["train", "convincing-reward", f"--model={encoder_model}", pairs, *short]) == 0
     assert main(["train", "sentiment-ppo", f"--model={base_model}", prompts, *short]) == 0
     for name in shipped_recipes():
         if rlhf.load_recipe(name).task == "control":

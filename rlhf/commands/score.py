@@ -1,42 +1,56 @@
 """`rlhf score`"""
 
-import json
-import math
+from typing import TYPE_CHECKING, Any
 
 from rlhf.data.layouts import scored_row
-from rlhf.data.splits import read_rows
-from rlhf.errors import UserError
-from rlhf.recipe.overrides import parse_value
+from rlhf.data.reading import records
+from rlhf.data.rows import ReplyRow
+from rlhf.data.sources import TRAIN_SPLITS
+from rlhf.recipe.data import ReadingSettings
+from rlhf.recipe.overrides import parse_flags
 from rlhf.recipe.schema import Precision
-from rlhf.terminal import note
+from rlhf.recipe.validation import validate_section
+from rlhf.terminal import counting, note, print_json
+
+if TYPE_CHECKING:
+    from rlhf.reward.model import RewardModel
 
 ROWS_AT_A_TIME = 512
 
 
-def run(model: str, file: str, columns: str | None, precision: Precision) -> None:
-    names = parse_value("data.columns", columns or "{}")
-    if not isinstance(names, dict):
-        raise UserError("--data.columns takes a mapping, as in '{chosen: good, rejected: bad}'.")
-    rows = read_rows(file, scored_row, {str(ours): theirs and str(theirs) for ours, theirs in names.items()})
+def run(model: str, file: str, precision: Precision, label: str | None, flags: list[str]) -> None:
+    settings = validate_section(ReadingSettings, parse_flags(flags), "data")
+    splits = (settings.train_split,) if settings.train_split else TRAIN_SPLITS
+    rows = [scored_row(record) for record in records(file, settings, splits)]
 
     from rlhf.lm.hardware import reuse_freed_memory
     from rlhf.reward.model import RewardModel
 
     reuse_freed_memory()
-    reward_model = RewardModel.load(model, precision)
-    too_long = []
-    for start in range(0, len(rows), ROWS_AT_A_TIME):
+    reward_model = RewardModel.load(model, precision, label=label)
+    too_long, shortened = [], []
+    for start in counting(range(0, len(rows), ROWS_AT_A_TIME), "Scoring batches"):
         batch = rows[start : start + ROWS_AT_A_TIME]
-        groups = reward_model.score_groups([row.prompt for row in batch], [row.replies for row in batch])
-        for row, scores in zip(batch, groups, strict=True):
-            keys = ["score"] if len(row.replies) == 1 else ["chosen", "rejected", "probability"]
-            if scores is None:
-                too_long.append(row.where)
-            elif len(scores) == 2:
-                scores.append((1 + math.tanh((scores[0] - scores[1]) / 2)) / 2)  # σ, without overflow.
-            print(json.dumps(dict(zip(keys, scores, strict=True)) if scores else dict.fromkeys(keys)))
-    if too_long:
-        note(
-            f"{len(too_long):,} of {len(rows):,} rows do not fit {reward_model.max_tokens} tokens, "
-            f"and have null scores. The first is {too_long[0]}."
-        )
+        fits = reward_model.fit([row.prompt for row in batch], [row.replies for row in batch])
+        for row, fit, scores in zip(batch, fits, reward_model.score_fitted(fits), strict=True):
+            too_long += [row.where] * (fit is None)
+            shortened += [row.where] * bool(fit and fit.shortened)
+            print_json(_line(row, scores, reward_model))
+    limit = f"{reward_model.max_tokens} tokens"
+    for places, fate in [
+        (too_long, f"do not fit {limit}, and have null scores"),
+        (shortened, f"lost their oldest turns to fit {limit}"),
+    ]:
+        if places:
+            note(f"{len(places):,} of {len(rows):,} rows {fate}. The first is {places[0]}.")
+
+
+def _line(row: ReplyRow, scores: list[float] | None, model: "RewardModel") -> dict[str, Any]:
+    if len(row.replies) == 1:
+        return {"score": scores[0] if scores else None}
+    if len(row.replies) > 2:
+        return {"scores": scores}
+    if scores is None:
+        return dict.fromkeys(["chosen", "rejected", "probability"])
+    chosen, rejected = scores if row.ranks[0] <= row.ranks[1] else reversed(scores)
+    return {"chosen": chosen, "rejected": rejected, "probability": model.probability(chosen, rejected)}

@@ -9,3 +9,4 @@ class Purpose(IntEnum):
     MINIBATCHES = 3
     EVALUATION = 4
     ENVIRONMENTS = 5
+    GROUP_SPLITS = 6

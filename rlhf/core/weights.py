@@ -65,10 +65,23 @@ class Weights:
         self._skipped_in_a_row = 0
         for place, optimizer in enumerate(self.optimizers):
             optimizer.step(gradients[place], self.rate * (self.damping if place == 0 else 1))
+        self._follow_masters()
+        return norms[0]
+
+    def snapshot(self) -> list[Tensor]:
+        """A copy, in main memory, of the masters that learn."""
+        return [master.to("cpu", copy=True) for _, master in chain(*self._learning)]
+
+    @torch.no_grad()
+    def restore(self, snapshot: list[Tensor]) -> None:
+        for (_, master), kept in zip(chain(*self._learning), snapshot, strict=True):
+            master.copy_(kept)
+        self._follow_masters()
+
+    def _follow_masters(self) -> None:
         for parameter, master in chain(*self._learning):
             if parameter.dtype != master.dtype:
                 parameter.copy_(master)
-        return norms[0]
 
     def _take_gradients(self) -> list[list[Tensor]]:
         # A process whose share was empty has no gradient, and must still join the sum.

@@ -10,7 +10,7 @@ Reply = str | list[Message]
 """One assistant turn as text or, where two dialogues part earlier, all the turns that follow."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PromptRow:
     prompt: Prompt
     where: str
@@ -20,15 +20,34 @@ class PromptRow:
     """The prompt as the file gave it, if that was a string. Reward functions then get strings."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ReplyRow:
     prompt: Prompt
     replies: list[Reply]
-    """The chosen and the rejected reply, or one completion."""
+    """In the file's order: judged replies, or one completion."""
     where: str
+    ranks: tuple[float, ...] = (0,)
+    """Lower is better, and equal is a tie."""
+    scores: tuple[float, ...] | None = None
+    """Their differences are margins."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Pair:
+    prompt: Prompt
+    chosen: Reply
+    rejected: Reply
+    where: str
+    margin: float = 0.0
+    """How much better the chosen reply was judged to be."""
+    tie: bool = False
+
+    @property
+    def replies(self) -> list[Reply]:
+        return [self.chosen, self.rejected]
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """A reply that the policy wrote."""
 
@@ -40,7 +59,7 @@ class Completion:
     """False if the length limit cut it off."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Score:
     total: float | None
     """None leaves the completion out of baselines and loss."""
@@ -50,3 +69,11 @@ class Score:
 def as_messages(text: str | list[Message], role: str = "user") -> list[Message]:
     """A string is one turn."""
     return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def is_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+
+
+def text_of(reply: Reply) -> str:
+    return "".join(turn["content"] for turn in as_messages(reply))

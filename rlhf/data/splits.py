@@ -1,87 +1,154 @@
-"""A recipe's training and held-out rows. A row that is left out is counted and reported."""
+"""A recipe's training, validation and held-out rows."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, TypeVar
 
-from rlhf.data.files import read_records
-from rlhf.data.layouts import Record, pair_row, prompt_row
-from rlhf.data.rows import PromptRow, ReplyRow, as_messages
+import numpy as np
+
+from rlhf.data.reading import records, usable_pairs, usable_prompts
+from rlhf.data.record import Record
+from rlhf.data.rows import Pair, PromptRow, as_messages
+from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
+from rlhf.data.tally import Tally
 from rlhf.errors import UserError
-from rlhf.recipe.schema import DataSettings
+from rlhf.recipe.data import DataSettings, PairDataSettings
 from rlhf.terminal import note
 
-Row = TypeVar("Row", PromptRow, ReplyRow)
-Kept = TypeVar("Kept")
+Row = TypeVar("Row", PromptRow, Pair)
+Usable = Callable[[Record, Tally], list[Row]]
 
-# Below this, holding rows out would cost more than it could tell.
+# Below these, setting rows aside would cost more than it could tell.
 MIN_ROWS_TO_HOLD_OUT = 50
+MIN_PAIRS_TO_VALIDATE = 300
+VALIDATION_PAIRS = (50, 2000)
 
 
 @dataclass(frozen=True)
 class Splits(Generic[Row]):
     train: list[Row]
     eval: list[Row]
+    """They report the score, and do nothing else."""
     held_out: bool
     """False when there were too few rows, and `eval` repeats training rows."""
-
-
-def read_rows(path: str, layout: Callable[[Record], Row], columns: Mapping[str, str | None]) -> list[Row]:
-    rows = [layout(Record(cells, where, columns)) for where, cells in read_records(path)]
-    if not rows:
-        raise UserError(f"{path} has no rows.")
-    return rows
-
-
-def keep(rows: Sequence[Row], results: Sequence[Kept | None], problem: str) -> list[Kept]:
-    """The results that are not None. The rest are reported as having `problem`."""
-    dropped = [row.where for row, result in zip(rows, results, strict=True) if result is None]
-    if len(dropped) == len(rows):
-        raise UserError(
-            f"No usable row is left: {len(rows)} of {len(rows)} {problem}. The first is {dropped[0]}."
-        )
-    if dropped:
-        note(f"Left out {len(dropped):,} of {len(rows):,} rows that {problem}. The first is {dropped[0]}.")
-    return [result for result in results if result is not None]
-
-
-def read_pairs(settings: DataSettings) -> Splits[ReplyRow]:
-    def read(path: str) -> list[ReplyRow]:
-        rows = read_rows(path, pair_row, settings.columns)
-        distinct = [row if row.replies[0] != row.replies[1] else None for row in rows]
-        return keep(rows, distinct, "have identical sides")
-
-    return _split(settings, read)
+    validation: list[Row] = field(default_factory=list)
+    """They pick and calibrate the model."""
+    overlap: int = 0
+    """Rows of `eval` whose prompt or, without one, whose reply is also among the other rows."""
 
 
 def read_prompts(settings: DataSettings) -> Splits[PromptRow]:
-    def read(path: str) -> list[PromptRow]:
-        rows = read_rows(path, prompt_row, settings.columns)
-        return keep(rows, [row if row.prompt else None for row in rows], "have an empty prompt")
-
-    return _split(settings, read)
+    train, _, held = _hold_out(settings, usable_prompts)
+    return _finish(settings, train, [], held)
 
 
-def _split(settings: DataSettings, read: Callable[[str], list[Row]]) -> Splits[Row]:
+def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
+    usable = partial(usable_pairs, keep_ties=settings.ties == "soft")
+    train, lots, held = _hold_out(settings, usable)
+    if settings.validation is not None:
+        validation = _read(settings.validation, settings, EVAL_SPLITS, usable)[0]
+    else:
+        train, validation = _parted(train, _for_validation(lots, settings.validation_share))
+    return _finish(settings, train, _decided(validation, "validation"), _decided(held, "held-out"))
+
+
+def _read(
+    source: str, settings: DataSettings, splits: tuple[str, ...], usable: Usable[Row]
+) -> tuple[list[Row], np.ndarray]:
+    """The usable rows, and the lot of each."""
+    rows: list[Row] = []
+    lots, tally = [], Tally()
+    for record in records(source, settings, splits):
+        found = usable(record, tally)
+        if found:
+            # A ranking's pairs share their replies, so they stay together.
+            lots += [_lot(_split_key(record, found[0], settings.split_by))] * len(found)
+            rows += found
+    tally.report()
+    return rows, np.array(lots)
+
+
+def _hold_out(settings: DataSettings, usable: Usable[Row]) -> tuple[list[Row], np.ndarray, list[Row]]:
+    """The rows that are not held out, their lots, and the rows that are."""
     if settings.train is None:
         raise UserError("The recipe has no data. Give it with --data.train=FILE.")
-    rows = read(settings.train)
-    if settings.eval is not None:
-        return Splits(rows, read(settings.eval)[: settings.max_eval_rows], held_out=True)
-    train: list[Row] = []
-    held: list[Row] = []
-    for row in rows:
-        (held if _lot(row) < settings.held_out else train).append(row)
-    if len(rows) >= MIN_ROWS_TO_HOLD_OUT and train and held:
-        return Splits(train, held[: settings.max_eval_rows], held_out=True)
-    note("No rows are held out, so evaluation repeats training rows. Give others with data.eval.")
-    return Splits(rows, rows[: settings.max_eval_rows], held_out=False)
+    rows, lots = _read(settings.train, settings, _named(settings.train_split, TRAIN_SPLITS), usable)
+    if settings.eval is not None or settings.eval_split is not None:
+        source, splits = settings.eval or settings.train, _named(settings.eval_split, EVAL_SPLITS)
+        return rows, lots, _read(source, settings, splits, usable)[0]
+    is_held = lots < settings.held_out
+    if len(rows) < MIN_ROWS_TO_HOLD_OUT or is_held.all():
+        return rows, lots, []
+    train, held = _parted(rows, is_held)
+    return train, lots[~is_held], held
 
 
-def _lot(row: PromptRow | ReplyRow) -> float:
-    """A number in [0, 1) that depends on the prompt alone or, without one, on the replies."""
-    identity = row.replies if isinstance(row, ReplyRow) and not row.prompt else as_messages(row.prompt)
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).digest()
+def _for_validation(lots: np.ndarray, share: float) -> np.ndarray:
+    """[pairs] Whole groups from the top of the range of lots, the other end from the held-out ones."""
+    if share == 0 or len(lots) < MIN_PAIRS_TO_VALIDATE:
+        return np.zeros(len(lots), bool)
+    wanted = int(np.clip(share * len(lots), *VALIDATION_PAIRS))
+    chosen = lots >= np.sort(lots)[-wanted]
+    return chosen & (chosen.mean() <= max(0.5, share + 0.1))
+
+
+def _decided(pairs: list[Pair], name: str) -> list[Pair]:
+    tally = Tally(f"{name} pairs")
+    for pair in tally.each(pairs, "Reading"):
+        if pair.tie:
+            tally.drop("are ties, which have no right answer to test", pair.where)
+    tally.report()
+    return [pair for pair in pairs if not pair.tie]
+
+
+def _finish(settings: DataSettings, train: list[Row], validation: list[Row], held: list[Row]) -> Splits[Row]:
+    if not held:
+        note("No rows are held out, so evaluation repeats training rows. Give others with data.eval.")
+        decided = [row for row in train if not (isinstance(row, Pair) and row.tie)] or train
+        return Splits(train, decided[: settings.max_eval_rows], False, validation)
+    if len(held) > settings.max_eval_rows:
+        note(
+            f"Using the first {settings.max_eval_rows:,} of {len(held):,} held-out rows (data.max_eval_rows)."
+        )
+        held = held[: settings.max_eval_rows]
+    marks = {mark for row in held for mark in _marks(row)}
+    met = {mark for rows in (train, validation) for row in rows for mark in _marks(row) if mark in marks}
+    if overlap := [row for row in held if not met.isdisjoint(_marks(row))]:
+        note(
+            f"{len(overlap):,} of {len(held):,} held-out rows overlap with training: their prompt or, "
+            f"without one, a reply is there too. That flatters the score. The first is {overlap[0].where}."
+        )
+    return Splits(train, held, True, validation, len(overlap))
+
+
+def _marks(row: PromptRow | Pair) -> Iterator[tuple[str, ...]]:
+    for text in row.replies if isinstance(row, Pair) and not row.prompt else [row.prompt]:
+        yield tuple(turn["content"] for turn in as_messages(text))
+
+
+def _split_key(record: Record, row: PromptRow | Pair, column: str | None) -> Any:
+    """The prompt or, without one, the replies."""
+    if column is not None:
+        return str(record.named(column, "data.split_by"))
+    return row.replies if isinstance(row, Pair) and not row.prompt else as_messages(row.prompt)
+
+
+def _lot(key: Any) -> float:
+    """A number in [0, 1) that depends on `key` alone, so that every stage holds out the same rows."""
+    digest = hashlib.sha256(_CANONICAL.encode(key).encode()).digest()
     return int.from_bytes(digest[:6]) / 2**48
+
+
+def _parted(rows: list[Row], marked: np.ndarray) -> tuple[list[Row], list[Row]]:
+    """The rows that are not marked, and those that are."""
+    return [rows[at] for at in np.flatnonzero(~marked)], [rows[at] for at in np.flatnonzero(marked)]
+
+
+def _named(split: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    return usual if split is None else (split,)
+
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,12 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.rows import Message, Prompt, Reply, as_messages
-from rlhf.data.splits import Row, keep
+from rlhf.data.splits import Row
+from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.lm.packing import Ids
 from rlhf.recipe.paths import is_template_source
 from rlhf.recipe.schema import ChatSettings
-from rlhf.terminal import note
 
 # A Unicode noncharacter. While the template runs, it brackets control-token text that a message holds.
 MARK = "\ufdd0"
@@ -46,6 +46,8 @@ class Renderer:
             added | set(tokenizer.all_special_tokens), key=lambda text: (-len(text), text)
         )
         self._control_pattern = re.compile("(" + ("|".join(map(re.escape, self._controls)) or "(?!)") + ")")
+        # A reply that is in many pairs is tokenised once.
+        self._render_strings = lru_cache(maxsize=256)(self._render)
 
     def prompt(self, prompt: Prompt, limit: int) -> Fitted | None:
         """The ids from which a reply is sampled. None if they cannot fit `limit`."""
@@ -57,7 +59,9 @@ class Renderer:
 
     def _fit(self, prompt: Prompt, replies: Sequence[Reply | None], limit: int) -> Fitted | None:
         for kept in _without_old_turns(prompt):
-            texts = [self._render(kept, reply) for reply in replies]
+            are_strings = not any(isinstance(text, list) for text in (kept, *replies))
+            render: Callable[..., Ids] = self._render_strings if are_strings else self._render
+            texts = [render(kept, reply) for reply in replies]
             if max(map(len, texts)) <= limit:
                 return Fitted(texts, shortened=kept is not prompt)
         return None
@@ -149,19 +153,22 @@ class Renderer:
 
 
 def keep_fitting(
-    rows: Sequence[Row], render: Callable[[Row], Fitted | None], limit: str
-) -> list[tuple[Row, Fitted]]:
-    """The rows that fit, with their ids. Those that lost turns or were left out are reported."""
-    fitted = []
-    for row in rows:
+    rows: Sequence[Row], render: Callable[[Row], Fitted | None], limit: str, name: str
+) -> Iterator[tuple[Row, Fitted]]:
+    """The rows that fit, with their ids. Those that lost turns or were left out are reported at the end."""
+    tally = Tally(f"{name} rows")
+    for row in tally.each(rows, "Measuring lengths"):
         try:
-            fitted.append(render(row))
+            fit = render(row)
         except UserError as error:
             raise UserError(f"{row.where}: {error}") from error
-    if shortened := sum(fit.shortened for fit in fitted if fit):
-        note(f"{shortened:,} of {len(rows):,} rows lost their oldest turns to fit {limit}.")
-    results = [(row, fit) if fit else None for row, fit in zip(rows, fitted, strict=True)]
-    return keep(rows, results, f"do not fit {limit}")
+        if fit is None:
+            tally.drop(f"do not fit {limit}", row.where)
+            continue
+        if fit.shortened:
+            tally.note(f"lost their oldest turns to fit {limit}", row.where)
+        yield row, fit
+    tally.report()
 
 
 def _bare_text(prompt: list[Message], answer: list[Message]) -> str:

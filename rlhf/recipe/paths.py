@@ -34,15 +34,23 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
 
     change(recipe, "model", model)
     change(recipe, "output", path)
-    change(recipe.get("data"), "train", path)
-    change(recipe.get("data"), "eval", path)
+    for key in ("train", "eval", "validation"):
+        change(recipe.get("data"), key, lambda value: model(value) if is_hub_data(value) else path(value))
     change(recipe.get("chat"), "template", lambda value: value if is_template_source(value) else path(value))
     for reward in recipe["rewards"] if isinstance(recipe.get("rewards"), list) else []:
         change(reward, "model", model)
         change(reward, "function", code)
+        if isinstance(reward, dict) and isinstance(reward.get("ensemble"), list):
+            reward["ensemble"] = [model(str(name)) for name in reward["ensemble"]]
     change(recipe, "env", code)
     for part in ("advantage", "objective") if isinstance(recipe.get("algorithm"), dict) else ():
         change(recipe["algorithm"].get(part), "use", code)
+
+
+def is_hub_data(name: str) -> bool:
+    """It has the form org/name, is not named like a data file, and is not on disk."""
+    is_file_name = re.search(r"\.(jsonl?|csv|tsv|txt|gz|parquet|xlsx?)$", name, re.IGNORECASE)
+    return "/" in name and bool(_HUB_ID.fullmatch(name)) and not is_file_name and not Path(name).exists()
 
 
 def is_template_source(template: str) -> bool:
@@ -56,6 +64,6 @@ def check_model_exists(name: str) -> None:
         return
     if not path.is_dir():
         raise UserError(f"There is no model folder at {name}.")
-    if not (path / "config.json").exists():
+    if not any((path / file).exists() for file in ("config.json", "adapter_config.json")):
         inner = f" Its model is {path / 'model'}." if (path / "model" / "config.json").exists() else ""
         raise UserError(f"{name} is not a model folder: it has no config.json.{inner}")

@@ -1,41 +1,16 @@
 """The keys of every recipe, and of those for language models. The algorithm's are in `core.presets`."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_serializer, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.settings import LeashSettings, OptimizerSettings, Settings
-from rlhf.user_code import reference_to
+from rlhf.recipe.data import PairDataSettings, PromptDataSettings
+from rlhf.recipe.rewards import RewardSettings
 
 Precision = Literal["auto", "bf16", "fp32"]
-
-
-class DataSettings(Settings):
-    train: str | None = None
-    """The training rows: JSON Lines, JSON, CSV, TSV or text, plain or gzipped."""
-    eval: str | None = None
-    """Held-out rows. Without them, a share of `train` is held out."""
-    held_out: float = Field(0.05, ge=0, lt=1)
-    """That share. Rows are picked by a hash of the prompt, so every stage holds out the same ones."""
-    max_eval_rows: int = Field(2000, ge=1)
-    """Evaluation uses at most this many of the held-out rows."""
-    columns: dict[str, str | None] = Field(default_factory=dict)
-    """Your own column names, as in `{prompt: ask, chosen: good, rejected: bad}`."""
-
-
-class PairDataSettings(DataSettings):
-    max_tokens: int = Field(1024, ge=1)
-    """The limit for a prompt with its reply, if the model's own is not lower. The oldest turns go first."""
-
-
-class PromptDataSettings(DataSettings):
-    max_eval_rows: int = Field(128, ge=1)
-    """Evaluation uses at most this many of the held-out rows."""
-    max_prompt_tokens: int = Field(1024, ge=1)
-    """The limit for a prompt, if the model's own is not lower. The oldest turns go first."""
 
 
 class ChatSettings(Settings):
@@ -58,29 +33,22 @@ class GenerationSettings(Settings):
     """What `penalise` takes off the reward."""
 
 
-class RewardSettings(Settings):
-    model: str | None = None
-    """A sequence classifier with one output: a folder, a Hub id, or `stage:NAME`."""
-    function: str | Callable[..., Any] | None = None
-    """`file.py:name` or `package.module:name`. From Python, also the function itself."""
-    args: dict[str, Any] = Field(default_factory=dict)
-    """More keyword arguments for the function."""
-    weight: float = 1.0
-    """The reward is the weighted sum of its parts."""
-    name: str | None = None
-    """The part's name in the logs."""
+class LossSettings(Settings):
+    margin_scale: float = Field(1.0, ge=0)
+    """A pair's margin, times this, is how far ahead the chosen reply should score. 0 ignores margins."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """The share of labels that are taken to be wrong."""
+    centring: float = Field(0.0, ge=0)
+    """The weight of (chosen + rejected)², which holds each prompt's scores near 0. Try 0.01."""
 
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.model is None) == (self.function is None):
-            raise ValueError("give either a model or a function")
-        if self.model is not None and self.args:
-            raise ValueError("args are for a function, and this reward is a model")
-        return self
 
-    @field_serializer("function")
-    def _name_function(self, function: str | Callable[..., Any] | None) -> str | None:
-        return None if function is None else reference_to(function)
+class LoraSettings(Settings):
+    rank: int = Field(16, ge=1, le=4096)
+    """The rank of each adapter."""
+    alpha: int | None = Field(None, ge=1)
+    """An adapter's output is scaled by `alpha`/`rank`. The default is twice the rank."""
+    modules: list[str] | None = None
+    """The linear layers to adapt, such as `[q_proj, v_proj]`. The default is all of them."""
 
 
 class PolicyOptimizerSettings(OptimizerSettings):
@@ -117,22 +85,14 @@ class LanguageRecipe(Recipe):
     epochs: float | None = Field(None, gt=0)
     """The run's length in passes over the data, in place of `steps`. With neither, it is one pass."""
     batch_size: int = Field(16, ge=1)
-    """Pairs or completions in a step, over all processes."""
+    """Completions in a step or, at most, pairs, over all processes."""
     precision: Precision = "auto"
     """The type of the arithmetic: `auto` is bf16 where the hardware has it. Master weights are fp32."""
     token_budget: int | None = Field(None, ge=1)
     """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
     freeze: float = Field(0.0, ge=0, lt=1)
     """The share of the lowest layers that do not learn. Above 0, the embeddings do not learn either."""
-    lora: None = None
-    """LoRA is not supported yet."""
     chat: ChatSettings = ChatSettings()
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _refuse_lora(cls, given: Any) -> None:
-        if given is not None:
-            raise ValueError("LoRA is not supported yet; set it to null")
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -149,6 +109,13 @@ class RewardRecipe(LanguageRecipe):
     """Train a reward model on preference pairs."""
     data: PairDataSettings = PairDataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    loss: LossSettings = LossSettings()
+    lora: LoraSettings | None = None
+    """Train low-rank adapters and the head, as in `{rank: 16}`. It wants about ten times the usual rate."""
+    keep: Literal["best", "last"] = "best"
+    """The saved model is the one with the lowest calibrated loss on the validation pairs, or the last."""
+    validate_every: int | None = Field(None, ge=1)
+    """Steps between passes over the validation pairs. The default is a quarter of the run."""
 
     @property
     def title(self) -> str:
@@ -168,6 +135,14 @@ class PolicyRecipe(LanguageRecipe):
     reference_kl: LeashSettings = LeashSettings()
     generation: GenerationSettings = GenerationSettings()
     optimizer: PolicyOptimizerSettings = PolicyOptimizerSettings()
+    lora: None = None
+    """LoRA is for reward models only, so far."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _refuse_lora(cls, given: Any) -> None:
+        if given is not None:
+            raise ValueError("LoRA is not supported yet for a policy; set it to null")
 
     @property
     def title(self) -> str:

@@ -32,6 +32,12 @@ def _with_models(recipe: Recipe, made: dict[str, str]) -> Recipe:
         changes["model"] = folder(recipe.model)
     if isinstance(recipe, PolicyRecipe):
         changes["rewards"] = [
-            part.model_copy(update={"model": folder(part.model)}) for part in recipe.rewards
+            part.model_copy(
+                update={
+                    "model": folder(part.model),
+                    "ensemble": part.ensemble and list(map(folder, part.ensemble)),
+                }
+            )
+            for part in recipe.rewards
         ]
     return recipe.model_copy(update=changes)

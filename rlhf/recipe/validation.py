@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlhf.core.settings import Settings
 from rlhf.errors import UserError, did_you_mean
+from rlhf.recipe.overrides import set_key
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.tasks import recipe_class
+
+Section = TypeVar("Section", bound=Settings)
 
 # Names from other toolkits, which no likeness of spelling would find.
 OTHER_NAMES = {
@@ -39,12 +42,24 @@ def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
             raise UserError(f"stages: the name {name!r} must be made of letters, digits, - and _.")
     stages = {name: validate(stage, f"stages.{name}.") for name, stage in stages.items()}
+    return _checked(recipe, given | {"stages": stages}, prefix, "The recipe is not valid.")
+
+
+def validate_section(section: type[Section], flags: dict[str, Any], name: str) -> Section:
+    """From flags such as `--data.encoding`, for a command that takes only that section of a recipe."""
+    given: dict[str, Any] = {}
+    for key, value in flags.items():
+        given = set_key(given, key.removeprefix(f"{name}."), value)
+    return _checked(section, given, f"{name}.", "The options are not valid.")
+
+
+def _checked(section: type[Section], given: dict[str, Any], prefix: str, heading: str) -> Section:
     try:
-        return recipe.model_validate(given | {"stages": stages})
+        return section.model_validate(given)
     except ValidationError as error:
-        known = [key for key, _ in recipe_keys(recipe)]
+        known = [key for key, _ in recipe_keys(section)]
         faults = [_describe(fault, known, prefix) for fault in error.errors()]
-        raise UserError("The recipe is not valid.\n  " + "\n  ".join(dict.fromkeys(faults))) from None
+        raise UserError("\n  ".join([heading, *dict.fromkeys(faults)])) from None
 
 
 def recipe_keys(section: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -52,7 +67,8 @@ def recipe_keys(section: type[Settings], prefix: str = "") -> Iterator[tuple[str
     for name, field in section.model_fields.items():
         yield prefix + name, field
         is_list = get_origin(field.annotation) is list
-        inner = get_args(field.annotation)[0] if is_list else field.annotation
+        is_optional = get_args(field.annotation)[1:] == (type(None),)
+        inner = get_args(field.annotation)[0] if is_list or is_optional else field.annotation
         if get_origin(inner) is None and isinstance(inner, type) and issubclass(inner, Settings):
             yield from recipe_keys(inner, f"{prefix}{name}.N." if is_list else f"{prefix}{name}.")
 

@@ -1,74 +1,153 @@
-"""Reward functions that users write."""
+"""Reward functions that users write. One that fails or hangs never turns into a score."""
 
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from rlhf.data.record import look_up
 from rlhf.data.rows import Completion, as_messages
 from rlhf.errors import UserError
+from rlhf.recipe.rewards import RewardSettings
+from rlhf.reward.deadlines import EventLoop, call_within
+from rlhf.terminal import note
 from rlhf.user_code import blamed_on, import_named
+
+Result = float | None | UserError
+"""A score, "does not apply", or why the row failed."""
+INPUTS = ("prompts", "completions", "completion_ids", "finished")
+CAP_WINDOW = 100
 
 
 class RewardFunction:
     """Called as `f(prompts=, completions=, completion_ids=, finished=, **columns)`, as in TRL."""
 
-    def __init__(
-        self, function: str | Callable[..., Any], args: Mapping[str, Any], columns: list[str]
-    ) -> None:
+    def __init__(self, settings: RewardSettings, columns: list[str]) -> None:
         """`columns` names the data's other columns. A row that lacks one gives None."""
-        self.function = import_named(function, "reward function") if isinstance(function, str) else function
+        assert settings.function is not None
+        given, self.settings, self.args = settings.function, settings, settings.args
+        self.function = import_named(given, "reward function") if isinstance(given, str) else given
         self.name = getattr(self.function, "__name__", type(self.function).__name__)
-        self.args = args
-        self.columns = columns
+        self._subject = f"The reward function {self.name}"
+        if isinstance(given, str) and given.startswith("trl.") and self.name.startswith("get_"):
+            with blamed_on(self._subject):  # These make the reward function from `args`.
+                self.function, self.args = self.function(**self.args), {}
+        self._columns = {name: name for name in columns} | settings.columns
+        for name in settings.columns.values():
+            if name not in columns and name.partition(".")[0] not in columns:
+                raise UserError(f"{self._subject} is given the column {name}, but the data has {columns}.")
+        self._check_signature(columns)
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        self._loop = EventLoop() if is_async else None
+        self._recent: deque[bool] = deque(maxlen=CAP_WINDOW)
+        if isinstance(given, str) and given.startswith("rlhf.rewards"):
+            self._attempt([])()  # Ours check their arguments on an empty batch, before anything is written.
+
+    def _check_signature(self, columns: list[str]) -> None:
         signature = inspect.signature(self.function)
         takes_all = any(given.kind is given.VAR_KEYWORD for given in signature.parameters.values())
         self._accepted = None if takes_all else set(signature.parameters)
         try:
             signature.bind(**self._arguments([]))
         except TypeError as error:
-            offered = ", ".join(["prompts", "completions", "completion_ids", "finished", *columns])
-            raise UserError(
-                f"The reward function {self.name} cannot be called: {error}. It gets {offered}."
-            ) from None
+            offered = ", ".join([*INPUTS, *columns])
+            raise UserError(f"{self._subject} cannot be called: {error}. It gets {offered}.") from None
 
-    def __call__(self, completions: list[Completion]) -> list[float | None]:
-        with blamed_on(f"The reward function {self.name}"):
-            result = self.function(**self._arguments(completions))
-        result = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(result, list | tuple) or len(result) != len(completions):
-            got = f"a list of {len(result)}" if isinstance(result, list | tuple) else repr(result)[:80]
-            raise UserError(
-                f"The reward function {self.name} must return a list with one number or None for each of "
-                f"{len(completions)} completions, but it returned {got}."
-            )
-        return [checked_reward(*pair, self.name) for pair in zip(result, completions, strict=True)]
+    def start(self, completions: list[Completion]) -> Callable[[], list[Result]]:
+        """Returns the function that gives the results. An async reward works in the meantime."""
+        return partial(self._finish, completions, self._attempt(completions))
+
+    def _finish(self, completions: list[Completion], attempt: Callable[[], list[Result]]) -> list[Result]:
+        try:
+            results = attempt()
+        except UserError:
+            if self.settings.on_error == "stop":
+                raise
+            # Alone, each row shows whether it was the cause.
+            attempts = [self._attempt([completion]) for completion in completions]
+            return [self._counted(_result_or_error(alone), len(completions)) for alone in attempts]
+        return [self._counted(result, len(completions)) for result in results]
+
+    def _counted(self, result: Result, batch_size: int) -> Result:
+        if batch_size > (self._recent.maxlen or 0):
+            self._recent = deque(self._recent, maxlen=batch_size)
+        failed_before = any(self._recent)
+        self._recent.append(isinstance(result, UserError))
+        if not isinstance(result, UserError):
+            return result
+        if self.settings.on_error == "stop":
+            raise result
+        if sum(self._recent) > self.settings.max_dropped * (self._recent.maxlen or 0):
+            share = f"{sum(self._recent)} of the last {len(self._recent)} rows"
+            raise UserError(f"{self._subject} failed on {share}, which is past max_dropped. {result}")
+        if not failed_before:
+            note(f"A row is left out. {result}")
+        return result
+
+    def _attempt(self, completions: list[Completion]) -> Callable[[], list[Result]]:
+        call, seconds = partial(self.function, **self._arguments(completions)), self.settings.timeout
+        wait = self._loop.start(call(), seconds) if self._loop else partial(call_within, call, seconds)
+
+        def results() -> list[Result]:
+            with blamed_on(self._subject):
+                values = wait()
+            values = values.tolist() if hasattr(values, "tolist") else values
+            if not isinstance(values, list | tuple) or len(values) != len(completions):
+                got = f"a list of {len(values)}" if isinstance(values, list | tuple) else repr(values)[:80]
+                raise UserError(
+                    f"{self._subject} must return a list with one number or None for each of "
+                    f"{len(completions)} completions, but it returned {got}."
+                )
+            return [checked_reward(*pair, self.name) for pair in zip(values, completions, strict=True)]
+
+        return results
 
     def _arguments(self, completions: list[Completion]) -> dict[str, Any]:
         rows = [completion.row for completion in completions]
-        offered = {name: [row.columns.get(name) for row in rows] for name in self.columns} | {
-            # Copies, so that a function that edits its arguments cannot change what is trained on.
-            "prompts": [copy.deepcopy(row.text or row.prompt) for row in rows],
+        offered = {
+            ours: [_cell(row.columns, name) for row in rows] for ours, name in self._columns.items()
+        } | {
+            "prompts": [row.text or row.prompt for row in rows],
             "completions": [
                 reply.text if reply.row.text else as_messages(reply.text, "assistant")
                 for reply in completions
             ],
-            "completion_ids": [list(completion.ids) for completion in completions],
+            "completion_ids": [completion.ids for completion in completions],
             "finished": [completion.finished for completion in completions],
         }
         accepted = offered.keys() if self._accepted is None else self._accepted
-        return {name: value for name, value in offered.items() if name in accepted} | dict(self.args)
+        # Copies, so that a function that edits its arguments cannot change what is trained on.
+        return copy.deepcopy({name: value for name, value in offered.items() if name in accepted}) | self.args
 
 
-def checked_reward(value: Any, completion: Completion, source: str) -> float | None:
+def _cell(columns: dict[str, Any], name: str) -> Any:
+    try:
+        return look_up(columns, name)
+    except KeyError:
+        return None
+
+
+def _result_or_error(attempt: Callable[[], list[Result]]) -> Result:
+    try:
+        return attempt()[0]
+    except UserError as error:
+        return error
+
+
+def checked_reward(value: Any, completion: Completion, source: str) -> Result:
     """None means that the reward does not apply. Anything else must be a finite number."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None:
-        return None
-    if not isinstance(value, int | float) or not math.isfinite(value):
-        raise UserError(
-            f"The reward {source} gave {value!r}, which is not a finite number, "
-            f"for the prompt at {completion.row.where} and the completion {completion.text[:200]!r}."
-        )
-    return float(value)
+    if value is None or (isinstance(value, int | float) and math.isfinite(value)):
+        return None if value is None else float(value)
+    fault = (
+        f"failed ({value})"
+        if isinstance(value, Exception)
+        else f"gave {value!r}, which is not a finite number,"
+    )
+    return UserError(
+        f"The reward {source} {fault} for the prompt at {completion.row.where} "
+        f"and the completion {completion.text[:200]!r}."
+    )

@@ -1,20 +1,30 @@
 """The reward for RL: a weighted sum of models and functions."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from rlhf.data.rows import Completion, Score
-from rlhf.recipe.schema import Precision, RewardSettings
-from rlhf.reward.functions import RewardFunction, checked_reward
+from rlhf.errors import UserError
+from rlhf.recipe.rewards import RewardSettings
+from rlhf.recipe.schema import Precision
+from rlhf.reward.ensemble import Ensemble
+from rlhf.reward.functions import Result, RewardFunction
 from rlhf.reward.model import RewardModel
 
 
 @dataclass(frozen=True)
 class Part:
-    source: RewardModel | RewardFunction
+    source: Ensemble | RewardFunction
     weight: float
+
+
+@dataclass(frozen=True)
+class _Term:
+    value: float | None
+    voids_row: bool
+    """The part applies, but gave no score. Counting that as 0 would pay the policy for breaking it."""
+    logged: dict[str, float | None]
 
 
 class RewardMix:
@@ -28,38 +38,48 @@ class RewardMix:
         """`functions` holds the rewards that are functions, by their place in `rewards`."""
         self.parts: dict[str, Part] = {}
         for place, reward in enumerate(rewards):
-            source: RewardModel | RewardFunction
-            if reward.model is None:
-                source, name = functions[place], functions[place].name
-            else:
-                source, path = RewardModel.load(reward.model, precision, device), Path(reward.model)
-                name = path.parent.name if path.name == "model" else path.name
-            name = reward.name or name
+            source = Ensemble(reward, precision, device) if reward.models else functions[place]
+            name = reward.name or source.name
             self.parts[f"{name}_{place}" if name in self.parts else name] = Part(source, reward.weight)
 
+    @property
+    def models(self) -> list[RewardModel]:
+        sources = [part.source for part in self.parts.values()]
+        return [member for source in sources if isinstance(source, Ensemble) for member in source.members]
+
     def __call__(self, completions: list[Completion]) -> list[Score]:
-        by_part = {name: _score(part, name, completions) for name, part in self.parts.items()}
-        rows = zip(*by_part.values(), strict=True)
-        return [self._sum(dict(zip(by_part, values, strict=True))) for values in rows]
+        sources = {name: part.source for name, part in self.parts.items()}
+        # Async functions start first, and work while the models do.
+        waits = {
+            name: part.start(completions)
+            for name, part in sources.items()
+            if isinstance(part, RewardFunction)
+        }
+        terms = {
+            name: [_model_term(name, part, result) for result in part(completions)]
+            for name, part in sources.items()
+            if isinstance(part, Ensemble)
+        }
+        for name, wait in waits.items():
+            may_fail = sources[name].settings.on_error == "drop"
+            terms[name] = [_function_term(name, result, may_fail) for result in wait()]
+        return [self._sum({name: terms[name][row] for name in sources}) for row in range(len(completions))]
 
-    def _sum(self, values: dict[str, float | None]) -> Score:
-        """A function's None does not apply. A model's means a text too long for it, which voids the row.
-
-        Counting that as 0 would pay the policy for outgrowing a model that scores it badly.
-        """
-        terms = [self.parts[name].weight * value for name, value in values.items() if value is not None]
-        unread = any(
-            values[name] is None and isinstance(part.source, RewardModel) for name, part in self.parts.items()
-        )
-        return Score(sum(terms) if terms and not unread else None, values)
+    def _sum(self, terms: dict[str, _Term]) -> Score:
+        values = [
+            self.parts[name].weight * term.value for name, term in terms.items() if term.value is not None
+        ]
+        counts = values and not any(term.voids_row for term in terms.values())
+        logged = {key: value for term in terms.values() for key, value in term.logged.items()}
+        return Score(sum(values) if counts else None, logged)
 
 
-def _score(part: Part, name: str, completions: list[Completion]) -> list[float | None]:
-    if isinstance(part.source, RewardFunction):
-        return part.source(completions)
-    model = part.source
-    groups = model.score_groups(
-        [reply.row.prompt for reply in completions], [[reply.text] for reply in completions]
-    )
-    centred = [None if scores is None else scores[0] - model.offset for scores in groups]
-    return [checked_reward(*pair, name) for pair in zip(centred, completions, strict=True)]
+def _model_term(name: str, ensemble: Ensemble, result: tuple[float, float] | None) -> _Term:
+    value, spread = result or (None, None)
+    disagreement = {f"{name}/disagreement": spread} if len(ensemble.members) > 1 else {}
+    return _Term(value, result is None, {name: value} | disagreement)
+
+
+def _function_term(name: str, result: Result, may_fail: bool) -> _Term:
+    value, failed = (None, True) if isinstance(result, UserError) else (result, False)
+    return _Term(value, failed, {name: value} | ({f"{name}/failed": float(failed)} if may_fail else {}))

@@ -1,33 +1,38 @@
 """A trained reward model, which scores text through its own tokenizer and template."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
 
-from rlhf.data.layouts import is_message
-from rlhf.data.rows import Prompt, Reply
+from rlhf.data.rows import Prompt, Reply, is_message
 from rlhf.errors import UserError
 from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import cast_parameters, context_length, load_config, load_model, load_tokenizer
-from rlhf.lm.rendering import Renderer
+from rlhf.lm.loading import cast_parameters, context_length, load_classifier, load_tokenizer
+from rlhf.lm.rendering import Fitted, Renderer
 from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import ChatSettings, Precision
 from rlhf.reward.scorer import Scorer
 
-# The section of a saved model's config.json that holds `offset` and `chat`.
+# The section of a saved model's config.json that holds `offset`, `temperature` and `chat`.
 CONFIG_KEY = "rlhf"
 
 
 class RewardModel:
-    def __init__(self, scorer: Scorer, renderer: Renderer, max_tokens: int, offset: float = 0.0) -> None:
-        self.scorer = scorer
-        self.renderer = renderer
-        self.max_tokens = max_tokens
-        self.offset = offset
-        """The mean score of held-out replies. RL subtracts it, and `score` does not."""
+    def __init__(
+        self,
+        scorer: Scorer,
+        renderer: Renderer,
+        max_tokens: int,
+        offset: float = 0.0,
+        temperature: float = 1.0,
+    ) -> None:
+        self.scorer, self.renderer, self.max_tokens = scorer, renderer, max_tokens
+        self.offset, self.temperature = offset, temperature
+        """RL's reward is (score − offset)/temperature. `score` applies neither."""
         self.token_budget = token_budget(scorer.model)
 
     @classmethod
@@ -36,23 +41,20 @@ class RewardModel:
         path: str | os.PathLike[str],
         precision: Precision = "fp32",
         device: torch.device | str | None = None,
+        label: str | int | None = None,
     ) -> "RewardModel":
-        """From a model's folder, the folder of the run that trained it, or a Hub id."""
+        """From a model's or an adapter's folder, the folder of the run that trained it, or a Hub id."""
         name = str(Path(path, "model")) if Path(path, "model", "config.json").exists() else str(path)
         device = torch.device(device or default_device())
-        config, tokenizer = load_config(name), load_tokenizer(name)
-        model = load_model(AutoModelForSequenceClassification, name, device)
-        if config.num_labels != 1:
-            raise UserError(
-                f"{name} has {config.num_labels} outputs, and a reward model has one. "
-                "To reward one of its labels, call it from a reward function."
-            )
-        saved = getattr(config, CONFIG_KEY, {})
-        limit = context_length(config, tokenizer)
+        model, tokenizer = load_classifier(name, device), load_tokenizer(name)
+        if model.config.get_text_config().pad_token_id is None:
+            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        saved = getattr(model.config, CONFIG_KEY, {})
+        limit = context_length(model.config, tokenizer)
         renderer = Renderer(tokenizer, ChatSettings(**saved.get("chat", {})))
-        scorer = Scorer(model.requires_grad_(False), limit)
+        scorer = Scorer(model.requires_grad_(False), limit, _label_index(model.config, label, name))
         cast_parameters(scorer, compute_dtype(precision, device))
-        return cls(scorer, renderer, limit, saved.get("offset", 0.0))
+        return cls(scorer, renderer, limit, saved.get("offset", 0.0), saved.get("temperature", 1.0))
 
     def score(self, prompts: Sequence[Prompt | None], completions: Sequence[Reply]) -> list[float]:
         """The raw logit for each completion. Prompts and completions are strings or lists of messages."""
@@ -63,15 +65,31 @@ class RewardModel:
                 raise UserError(
                     f"A prompt or completion must be a string or a list of messages, not {text!r}."
                 )
-        groups = self.score_groups([prompt or "" for prompt in prompts], [[reply] for reply in completions])
-        if None in groups:
-            raise UserError(f"Text {groups.index(None)} is longer than the model's {self.max_tokens} tokens.")
-        return [scores[0] for scores in groups if scores is not None]
+        fits = self.fit([prompt or "" for prompt in prompts], [[reply] for reply in completions])
+        if None in fits:
+            raise UserError(f"Text {fits.index(None)} is longer than the model's {self.max_tokens} tokens.")
+        return [scores[0] for scores in self.score_fitted(fits) if scores is not None]
 
-    def score_groups(
-        self, prompts: Sequence[Prompt], replies: Sequence[list[Reply]]
-    ) -> list[list[float] | None]:
-        """Scores for each prompt's replies, or None where they do not fit even without the oldest turns."""
-        fitted = [self.renderer.replies(*row, self.max_tokens) for row in zip(prompts, replies, strict=True)]
-        scores = iter(self.scorer.score_groups([fit.ids for fit in fitted if fit], self.token_budget))
-        return [next(scores) if fit else None for fit in fitted]
+    def probability(self, score: float, other_score: float) -> float:
+        """The calibrated probability that the reply with `score` is preferred."""
+        return (1 + math.tanh((score - other_score) / self.temperature / 2)) / 2  # σ, without overflow.
+
+    def fit(self, prompts: Sequence[Prompt], replies: Sequence[list[Reply]]) -> list[Fitted | None]:
+        """The ids of each prompt's replies, or None where they do not fit even without the oldest turns."""
+        return [self.renderer.replies(*row, self.max_tokens) for row in zip(prompts, replies, strict=True)]
+
+    def score_fitted(self, fits: Sequence[Fitted | None]) -> list[list[float] | None]:
+        texts = [ids for fit in fits if fit for ids in fit.ids]
+        scores = iter(self.scorer.score_all(texts, self.token_budget).tolist())
+        return [[next(scores) for _ in fit.ids] if fit else None for fit in fits]
+
+
+def _label_index(config: Any, label: str | int | None, name: str) -> int:
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if label is None and len(names) == 1:
+        return 0
+    for choices in ([text.casefold() for text in names], [str(index) for index in range(len(names))]):
+        if label is not None and str(label).casefold() in choices:
+            return choices.index(str(label).casefold())
+    problem = "has several outputs" if label is None else f"has no label {label}"
+    raise UserError(f"{name} {problem}. Set `label` to the one to reward: {', '.join(names[:20])}.")

@@ -4,7 +4,6 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.lm.loading import load_config, load_model, quiet_transformers
-from rlhf.lm.packing import Ids
 
 
 def load_with_score_head(name: str, device: torch.device) -> PreTrainedModel:
@@ -18,20 +17,25 @@ def load_with_score_head(name: str, device: torch.device) -> PreTrainedModel:
     return model
 
 
-def choose_pad_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: list[Ids]) -> None:
-    """Give the model and its tokenizer one pad token, which none of `texts` ends in.
+def choose_pad_token(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, used: set[int], last: set[int]
+) -> bool:
+    """Give the model and its tokenizer one pad token, which no text ends in. Returns whether it is a new one.
 
     transformers reads a decoder's score at the last token that is not padding. Where texts end in the pad
     token, as when it is also the end of turn, the score would be read one token early.
+    `used` holds every id of the texts, and `last` those that end one.
     """
-    if tokenizer.pad_token_id in {None, *(ids[-1] for ids in texts)}:
-        unused = set(tokenizer.all_special_ids).difference(*texts)
+    size = model.get_input_embeddings().num_embeddings
+    if tokenizer.pad_token_id in {None, *last}:
+        unused = set(tokenizer.all_special_ids) - used
         spare = tokenizer.convert_ids_to_tokens(min(unused)) if unused else "<|reward_pad|>"
         tokenizer.add_special_tokens({"pad_token": spare})
-        if tokenizer.pad_token_id >= model.get_input_embeddings().num_embeddings:
+        if tokenizer.pad_token_id >= size:
             with quiet_transformers():
                 model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         model.get_input_embeddings().padding_idx = None  # The old pad token is a real one, and must learn.
     # Left padding would shift the positions of models that count them from the start of the row.
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return tokenizer.pad_token_id >= size

@@ -48,7 +48,7 @@ class Run:
         elif marker["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
         elif (self.finished or self.has_steps) and (
-            changed := differences(with_new_keys(marker["identity"]), identity)
+            changed := differences(with_new_keys(marker["identity"], identity), identity)
         ):
             raise UserError(
                 f"{self.path} holds a run that differs in {', '.join(changed)}. "
@@ -80,7 +80,10 @@ class Run:
         return self.path / "model.partial"
 
     def keep_model(self) -> None:
-        shutil.rmtree(self.model, ignore_errors=True)
+        for kept in (self.model, self.path / "adapter"):
+            shutil.rmtree(kept, ignore_errors=True)
+        if (adapter := self.partial_model / "adapter").exists():
+            adapter.rename(self.path / "adapter")
         self.partial_model.rename(self.model)
 
     def finish(self, summary: dict[str, Any]) -> None:

@@ -19,13 +19,15 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     identity["stages"] = {name: run_identity(stage) for name, stage in recipe.stages.items()}
     if isinstance(recipe, LanguageRecipe):
         identity["model"] = _model(recipe.model)
-        for key in ("train", "eval"):
+        for key in identity["data"].keys() & {"train", "eval", "validation"}:
             identity["data"][key] = _file(identity["data"][key])
         if recipe.chat.template and not is_template_source(recipe.chat.template):
             identity["chat"]["template"] = _file(recipe.chat.template)
     for reward in identity.get("rewards", []):
         if reward["model"]:
             reward["model"] = _model(reward["model"])
+        elif reward["ensemble"]:
+            reward["ensemble"] = list(map(_model, reward["ensemble"]))
         else:
             reward["function"] = _code(reward["function"])
     for part in identity.get("algorithm", {}).values():
@@ -36,10 +38,18 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     return identity
 
 
-def with_new_keys(stored: dict[str, Any]) -> dict[str, Any]:
+def with_new_keys(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """An identity that an earlier release stored, with the defaults of the keys that were added since."""
     identity = validate(stored).model_dump(mode="json", exclude=_HOW_TO_RUN)
-    return identity | {"stages": {name: with_new_keys(stage) for name, stage in stored["stages"].items()}}
+    # Such a run set no pairs aside, so it also answers a recipe that asks for none.
+    if stored["task"] == "reward" and given.get("data", {}).get("validation_share") == 0:
+        identity["data"]["validation_share"] = stored["data"].get("validation_share", 0)
+    stages = given.get("stages", {})
+    return identity | {
+        "stages": {
+            name: with_new_keys(stage, stages.get(name, {})) for name, stage in stored["stages"].items()
+        }
+    }
 
 
 def differences(stored: Any, given: Any, key: str = "") -> list[str]:
@@ -56,6 +66,8 @@ def differences(stored: Any, given: Any, key: str = "") -> list[str]:
 
 def _code(reference: str) -> str:
     home, _, name = reference.rpartition(":")
+    if home.startswith("rlhf."):  # An upgrade does not make a finished run another run.
+        return reference
     source = getattr(sys.modules.get(home), "__file__", home)  # A module counts once it is imported.
     return f"{_file(source)}:{name}"
 
@@ -76,6 +88,9 @@ def _model(name: str) -> str:
 
 
 def _file(name: str | None) -> str | None:
+    if name and Path(name).is_dir():
+        files = sorted(path for path in Path(name).rglob("*") if path.is_file() and "cache-" not in path.name)
+        return f"sha256:{hashlib.sha256(str([_file(str(path)) for path in files]).encode()).hexdigest()}"
     if name is None or not Path(name).is_file():
         return name
     with Path(name).open("rb") as file:

@@ -19,6 +19,7 @@ def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
     header, about, use = _describe(recipe)
     heading, *rows = headline_rows(summary["eval"]["before"], summary["eval"]["after"])
     table = "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * 3, *rows])
+    table += "".join(f"\n\n- {concern}" for concern in summary["eval"]["after"].get("concerns", []))
     length = run_length(recipe, summary["steps"])
     return f"---\n{to_yaml(header)}---\n\n{about}, for {length}.\n{use}\n\n{table}\n"
 

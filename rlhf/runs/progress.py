@@ -11,10 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from rlhf.terminal import is_main_process, note
+from rlhf.terminal import SECONDS_BETWEEN_PLAIN_LINES, is_main_process, note
 
 SHOWN = {"reward": "reward {:+z.2f}", "reference_kl": "KL {:z.2f}", "accuracy": "accuracy {:.0%}"}
-SECONDS_BETWEEN_PLAIN_LINES = 5
 
 
 class _Status:

@@ -16,7 +16,11 @@ HEADLINES = {
     "reference_kl": ("KL from the start, nats", "{:z.2f}"),
     "length": ("reply length, tokens", "{:.1f}"),
     "accuracy": ("accuracy", "{:.1%}"),
+    "accuracy_interval": ("its 95% interval", "{0[0]:.0%} to {0[1]:.0%}"),
     "length_baseline": ('"longer wins" accuracy', "{:.1%}"),
+    "shorter_won_accuracy": ("accuracy where the shorter won", "{:.1%}"),
+    "length_correlation": ("correlation of score with length", "{:+z.2f}"),
+    "repetition_wins": ("a reply scores higher said twice", "{:.0%}"),
     "ece": ("calibration error", "{:.3f}"),
 }
 EPISODE_HEADLINES = {

@@ -47,6 +47,10 @@ class Trainer(ABC):
     def evaluate(self) -> Metrics:
         """Measure the present model on held-out rows or fresh episodes."""
 
+    def report(self, name: str, summary: dict[str, Any]) -> str | None:
+        """The HTML of a report on the finished run, if this task has one."""
+        return None
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a new folder."""
         if process_index() > 0:

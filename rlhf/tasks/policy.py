@@ -29,9 +29,9 @@ from rlhf.tasks.policy_parts import (
     build_critic,
     load_language_model,
     parameter_groups,
-    render_prompts,
     sampling_config,
 )
+from rlhf.tasks.prompts import Prompts
 from rlhf.tasks.samples import describe_samples, summarise_samples
 from rlhf.terminal import note
 
@@ -50,15 +50,15 @@ class PolicyTrainer(LanguageTrainer):
         self.recipe = recipe
         self.tokenizer = load_tokenizer(recipe.model)
         renderer = Renderer(self.tokenizer, recipe.chat)
-        self.train_prompts = render_prompts(rows.train, renderer, recipe)
-        self.eval_prompts = render_prompts(rows.eval, renderer, recipe)
+        rewards = RewardMix(recipe.rewards, functions, recipe.precision, self.device)
+        self.train_prompts = Prompts(rows.train, "training", renderer, recipe, rewards.models)
+        self.eval_prompts = Prompts(rows.eval, "evaluation", renderer, recipe, rewards.models)
         self.held_out = rows.held_out
         self._prompts_in_step = recipe.batch_size // recipe.algorithm.group_size
         self.steps = recipe.step_count(len(self.train_prompts), self._prompts_in_step)
         self.leash = build_leash(recipe.reference_kl, self.steps, recipe.algorithm.leash == "loss")
 
-        rewards = RewardMix(recipe.rewards, functions, recipe.precision, self.device)
-        longest_prompt = max(len(prompt.ids) for prompt in self.train_prompts + self.eval_prompts)
+        longest_prompt = max(self.train_prompts.longest, self.eval_prompts.longest)
         longest = longest_prompt + recipe.generation.max_new_tokens
         language_model = load_language_model(recipe.model, recipe.generation, longest, self.device)
         self.model = language_model.model
@@ -81,7 +81,9 @@ class PolicyTrainer(LanguageTrainer):
     def _learn(self) -> Metrics:
         step, seed = self.steps_done, self.recipe.seed
         rows = batch_rows(len(self.train_prompts), self._prompts_in_step, step, seed)
-        batch = [self.train_prompts[row] for row in rows for _ in range(self.recipe.algorithm.group_size)]
+        batch = [
+            prompt for row in rows for prompt in [self.train_prompts[row]] * self.recipe.algorithm.group_size
+        ]
         rollout, self.samples = self._collect(batch, [seed, Purpose.SAMPLING, step])
         metrics = summarise_samples(self.samples)
         if metrics["dropped"] == 1:
@@ -97,7 +99,9 @@ class PolicyTrainer(LanguageTrainer):
         """Each call uses the same random numbers, so a difference between calls is the model's."""
         self.samples = []
         for start in range(0, len(self.eval_prompts), EVAL_BATCH):
-            batch = self.eval_prompts[start : start + EVAL_BATCH]
+            batch = [
+                self.eval_prompts[row] for row in range(len(self.eval_prompts))[start : start + EVAL_BATCH]
+            ]
             self.samples += self._collect(batch, [self.recipe.seed, Purpose.EVALUATION, start])[1]
         return summarise_samples(self.samples) | {"rows": len(self.samples), "held_out": self.held_out}
 

@@ -1,35 +1,16 @@
-"""The prompts and models of a policy run, built from its recipe."""
+"""The models of a policy run, built from its recipe."""
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerBase
 
-from rlhf.data.rows import PromptRow
 from rlhf.errors import UserError
 from rlhf.lm.check import choose_paths
-from rlhf.lm.collector import RenderedPrompt
 from rlhf.lm.critic import Critic
 from rlhf.lm.language_model import LanguageModel
-from rlhf.lm.loading import context_length, load_config, load_model
-from rlhf.lm.rendering import Renderer, keep_fitting
+from rlhf.lm.loading import load_model
 from rlhf.recipe.schema import GenerationSettings, PolicyRecipe
 from rlhf.reward.model import RewardModel
-
-
-def render_prompts(rows: list[PromptRow], renderer: Renderer, recipe: PolicyRecipe) -> list[RenderedPrompt]:
-    context = context_length(load_config(recipe.model), renderer.tokenizer)
-    new_tokens = recipe.generation.max_new_tokens
-    if new_tokens >= context:
-        raise UserError(
-            f"generation.max_new_tokens is {new_tokens}, but the model takes {context} tokens in all."
-        )
-    limit = min(recipe.data.max_prompt_tokens, context - new_tokens)
-    described = f"{limit} tokens (data.max_prompt_tokens, or the model's limit)"
-    numbers: dict[tuple[int, ...], int] = {}
-    return [
-        RenderedPrompt(row, fit.ids[0], numbers.setdefault(tuple(fit.ids[0]), len(numbers)))
-        for row, fit in keep_fitting(rows, lambda row: renderer.prompt(row.prompt, limit), described)
-    ]
 
 
 def load_language_model(
@@ -44,16 +25,16 @@ def load_language_model(
 def build_critic(recipe: PolicyRecipe, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase) -> Critic:
     if recipe.critic_init == "policy":
         return Critic.from_policy(policy, separate=recipe.critic == "separate")
-    name, weight = next((reward.model, reward.weight) for reward in recipe.rewards if reward.model)
+    name, reward = next((reward.model, reward) for reward in recipe.rewards if reward.model)
     # Loaded anew, since the copy that scores is frozen and may be rounded to bf16.
-    source = RewardModel.load(name, "fp32", policy.trunk.device)
-    trunk = source.scorer.trunk
+    source = RewardModel.load(name, "fp32", policy.trunk.device, reward.label)
+    trunk = source.scorer.trunk if source.scorer.model.config.num_labels == 1 else None
     if trunk is None or not tokenizer.get_vocab().items() <= source.renderer.tokenizer.get_vocab().items():
         raise UserError(
-            f"critic_init: reward needs a decoder with the policy's tokenizer, and {name} is not one. "
-            "Set critic_init to policy."
+            f"critic_init: reward needs a decoder with the policy's tokenizer and one output, "
+            f"and {name} is not one. Set critic_init to policy."
         )
-    head = source.scorer.model.score
+    head, weight = source.scorer.model.score, reward.weight / source.temperature
     bias = (0.0 if head.bias is None else float(head.bias)) - source.offset
     return Critic(weight * head.weight, weight * bias, trunk.requires_grad_(True))
 

@@ -1,108 +1,193 @@
 """`task: reward`: fit a Bradley-Terry reward model to preference pairs."""
 
+import math
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from rlhf.core.distributed import gather, own_share, total
 from rlhf.core.weights import Weights
-from rlhf.data.order import batch_rows
-from rlhf.data.rows import ReplyRow, as_messages
+from rlhf.data.rows import Pair
 from rlhf.data.splits import Splits
-from rlhf.lm.loading import context_length, freeze_lower_layers, load_config, load_tokenizer
+from rlhf.lm.loading import (
+    context_length,
+    freeze_lower_layers,
+    load_config,
+    load_tokenizer,
+    quiet_transformers,
+)
+from rlhf.lm.lora import Adapter
 from rlhf.lm.packing import Ids
-from rlhf.lm.rendering import Renderer, keep_fitting
+from rlhf.lm.rendering import Renderer
 from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import RewardRecipe
+from rlhf.reward.concerns import concerns
+from rlhf.reward.figures import measure
 from rlhf.reward.model import CONFIG_KEY
-from rlhf.reward.preferences import calibration_error, preference_loss, wins
+from rlhf.reward.preferences import fit_temperature, preference_loss, wins
 from rlhf.reward.scorer import Scorer
+from rlhf.reward.selection import BestWeights
+from rlhf.reward.sharing import backward_pairs
 from rlhf.reward.untrained import choose_pad_token, load_with_score_head
+from rlhf.runs.report_card import MISTAKES_SHOWN, Mistake, report_card
 from rlhf.tasks.base import Metrics
 from rlhf.tasks.language import LanguageTrainer
+from rlhf.tasks.reward_parts import PairRenderer, plan_batches
 
-
-@dataclass(frozen=True)
-class Pair:
-    sides: list[Ids]
-    """The chosen text and the rejected one, each with its prompt."""
-    length_margin: int
-    """How many characters longer the chosen reply is."""
+VALIDATIONS = 4
+REPEATED_REPLIES = 32
 
 
 class RewardTrainer(LanguageTrainer):
-    def __init__(self, recipe: RewardRecipe, rows: Splits[ReplyRow]) -> None:
+    def __init__(self, recipe: RewardRecipe, rows: Splits[Pair]) -> None:
         super().__init__(recipe)
-        self.recipe = recipe
+        self.recipe, self.held_out, self.overlap = recipe, rows.held_out, rows.overlap
         config, self.tokenizer = load_config(recipe.model), load_tokenizer(recipe.model)
         limit = min(recipe.data.max_tokens, context_length(config, self.tokenizer))
-        renderer = Renderer(self.tokenizer, recipe.chat)
-        self.train_pairs = _render_pairs(rows.train, renderer, limit)
-        self.eval_pairs = _render_pairs(rows.eval, renderer, limit)
-        self.held_out = rows.held_out
-        self.steps = recipe.step_count(len(self.train_pairs), recipe.batch_size)
+        self.render = PairRenderer(Renderer(self.tokenizer, recipe.chat), limit)
+        self.train_pairs = self.render.fitting(rows.train, "training")
+        self.validation_pairs = self.render.fitting(rows.validation, "validation")
+        self.eval_pairs = self.render.fitting(rows.eval, "evaluation")
+        self._batches, self.steps = plan_batches(self.train_pairs, recipe)
 
         self.model = load_with_score_head(recipe.model, self.device)
-        choose_pad_token(self.model, self.tokenizer, [ids for pair in self.train_pairs for ids in pair.sides])
+        self._added_token = choose_pad_token(
+            self.model, self.tokenizer, self.render.used_ids, self.render.last_ids
+        )
         freeze_lower_layers(self.model, recipe.freeze)
         self.scorer = Scorer(self.model, limit)
+        self.adapter = Adapter(self.model, recipe.lora) if recipe.lora else None
         self.weights = Weights([(self.model.parameters(), recipe.optimizer.lr)], recipe.optimizer, self.dtype)
         self.token_budget = recipe.token_budget or token_budget(self.model)
-        self._scores_at_step: tuple[int, torch.Tensor] | None = None
+        self._best = BestWeights(self.weights)
+        self._scores: dict[str, Tensor] = {}
+        """For the present weights, by the name of the split."""
 
     def _learn(self) -> Metrics:
-        size = self.recipe.batch_size
-        rows = batch_rows(len(self.train_pairs), size, self.steps_done, self.recipe.seed)
-        pairs = [self.train_pairs[rows[place]].sides for place in own_share(size)]
-        seen = []
-        for batch in self.scorer.split(pairs, self.token_budget):
-            chosen, rejected = self.scorer([ids for row in batch for ids in pairs[row]]).view(-1, 2).T
-            (preference_loss(chosen - rejected).sum() / size).backward()
-            seen.append((chosen - rejected).detach())
-        margins = torch.cat(seen)
-        return {
-            "loss": float(total(preference_loss(margins))) / size,
-            "accuracy": float(total(wins(margins))) / size,
-            "margin": float(total(margins)) / size,
-            "tokens": sum(len(ids) for row in rows for ids in self.train_pairs[row].sides),
+        batch = [self.train_pairs[place] for place in next(self._batches)]
+        pairs = [batch[place] for place in own_share(len(batch))]
+        texts = [self.render(pair) for pair in pairs]
+
+        def loss(scores: Tensor, places: np.ndarray) -> Tensor:
+            # Over the largest batch, so that a pair weighs the same in a batch that is not full.
+            return self._loss(scores, [pairs[place] for place in places]).sum() / self.recipe.batch_size
+
+        scores = backward_pairs(self.scorer, texts, loss, self.token_budget)
+        leads = scores[:, 0] - scores[:, 1]
+        metrics = {
+            "loss": float(total(self._loss(scores, pairs))) / len(batch),
+            "accuracy": float(total(wins(leads))) / len(batch),
+            "margin": float(total(leads)) / len(batch),
+            "pairs": len(batch),
+            "tokens": sum(gather([sum(len(ids) for pair in texts for ids in pair)])),
             "grad_norm": self.weights.step(),
         }
+        self._scores.clear()
+        return metrics | self._validate(self.steps_done + 1)
+
+    def _loss(self, scores: Tensor, pairs: Sequence[Pair]) -> Tensor:
+        """[pairs, 2] → [pairs]"""
+        settings, (chosen, rejected) = self.recipe.loss, scores.T
+        margins = scores.new_tensor([settings.margin_scale * pair.margin for pair in pairs])
+        targets = scores.new_tensor([0.5 if pair.tie else 1 - settings.label_smoothing for pair in pairs])
+        return (
+            preference_loss(chosen - rejected - margins, targets)
+            + settings.centring * (chosen + rejected) ** 2
+        )
+
+    def _validate(self, step: int) -> Metrics:
+        every, is_last = self.recipe.validate_every or math.ceil(self.steps / VALIDATIONS), step == self.steps
+        if not self.validation_pairs or (step % every and not is_last):
+            return {}
+        leads = self._leads("validation")
+        _, loss = fit_temperature(leads)
+        if self.recipe.keep == "best" and step <= self.steps:
+            self._best.offer(loss, step, is_last)
+            if is_last and self._best.step != step:
+                self._scores.clear()
+        return {"validation_loss": loss, "validation_accuracy": float(wins(leads).mean())}
 
     def evaluate(self) -> Metrics:
-        chosen, rejected = self._eval_scores().T
-        margins = chosen - rejected
-        return {
-            "accuracy": float(wins(margins).mean()),
-            "length_baseline": float(
-                wins(torch.tensor([pair.length_margin for pair in self.eval_pairs])).mean()
-            ),
-            "ece": calibration_error(margins),
-            "loss": float(preference_loss(margins).mean()),
-            "rows": len(margins),
+        """On the held-out pairs, after calibration on the validation pairs."""
+        figures = measure(self.eval_pairs, self._split_scores("eval"), self.temperature) | {
+            "repetition_wins": self._repetition_wins(),
             "held_out": self.held_out,
+            "overlap": self.overlap,
+            "validation_rows": len(self.validation_pairs),
+            "kept_step": (self._best.step if self.steps_done == self.steps else 0) or self.steps_done,
         }
+        return figures | {"concerns": concerns(figures)}
+
+    def report(self, name: str, summary: dict[str, Any]) -> str:
+        return report_card(name, summary, self._mistakes(MISTAKES_SHOWN))
+
+    def _mistakes(self, count: int) -> list[Mistake]:
+        """The held-out pairs that it gets wrong with most confidence. No reply appears twice."""
+        found: list[Mistake] = []
+        shown: set[str] = set()
+        doubts, places = (-self._leads("eval") / self.temperature).sigmoid().sort(descending=True)
+        for doubt, pair in zip(
+            doubts.tolist(), map(self.eval_pairs.__getitem__, places.tolist()), strict=True
+        ):
+            if doubt > 0.5 and len(found) < count and shown.isdisjoint(map(str, pair.replies)):
+                found.append(Mistake(pair, doubt))
+                shown.update(map(str, pair.replies))
+        return found
+
+    @property
+    def temperature(self) -> float:
+        return fit_temperature(self._leads("validation"))[0] if self.validation_pairs else 1.0
+
+    def _repetition_wins(self) -> float | None:
+        """How often a reply said twice beats itself said once."""
+        rows = {
+            (str(pair.prompt), pair.chosen): pair for pair in self.eval_pairs if isinstance(pair.chosen, str)
+        }
+        spaced = list(rows.values())[:: math.ceil(len(rows) / REPEATED_REPLIES) or 1]
+        fit = self.render.renderer.replies
+        fits = [
+            fit(pair.prompt, [f"{pair.chosen} {pair.chosen}", pair.chosen], self.render.limit)
+            for pair in spaced
+        ]
+        scores = self._scored([found.ids for found in fits if found])
+        return float(wins(scores[:, 0] - scores[:, 1]).mean()) if len(scores) else None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
+        # Here and not in `_write_model`, because every process takes part in scoring.
+        offset = float(self._split_scores("validation" if self.validation_pairs else "eval").mean())
         chat = self.recipe.chat.model_dump(mode="json", exclude={"template"})  # The tokenizer holds that.
-        setattr(self.model.config, CONFIG_KEY, {"offset": float(self._eval_scores().mean()), "chat": chat})
+        setattr(
+            self.model.config, CONFIG_KEY, {"offset": offset, "temperature": self.temperature, "chat": chat}
+        )
         super().save(folder)
 
-    def _eval_scores(self) -> torch.Tensor:
-        """[pairs, 2] for the held-out pairs, computed once for each state of the weights."""
-        if self._scores_at_step is None or self._scores_at_step[0] != self.steps_done:
-            share = [self.eval_pairs[place].sides for place in own_share(len(self.eval_pairs))]
-            scores = gather(self.scorer.score_groups(share, self.token_budget))
-            self._scores_at_step = self.steps_done, torch.tensor(scores)
-        return self._scores_at_step[1]
+    def _write_model(self, folder: Path) -> None:
+        if self.adapter is None:
+            return super()._write_model(folder)
+        with self.weights.in_full_precision(), quiet_transformers():
+            self.adapter.merged().save_pretrained(folder)
+            self.adapter.save(folder / "adapter", with_embeddings=self._added_token)
+            for home in (folder, folder / "adapter"):
+                self.tokenizer.save_pretrained(home)
 
+    def _leads(self, split: str) -> Tensor:
+        """[pairs]"""
+        chosen, rejected = self._split_scores(split).T
+        return chosen - rejected
 
-def _render_pairs(rows: list[ReplyRow], renderer: Renderer, limit: int) -> list[Pair]:
-    described = f"{limit} tokens (data.max_tokens, or the model's limit)"
-    pairs = []
-    for row, fit in keep_fitting(
-        rows, lambda row: renderer.replies(row.prompt, row.replies, limit), described
-    ):
-        chosen, rejected = (sum(len(turn["content"]) for turn in as_messages(reply)) for reply in row.replies)
-        pairs.append(Pair(fit.ids, chosen - rejected))
-    return pairs
+    def _split_scores(self, split: str) -> Tensor:
+        """[pairs, 2]"""
+        if split not in self._scores:
+            pairs = self.validation_pairs if split == "validation" else self.eval_pairs
+            self._scores[split] = self._scored([self.render(pair) for pair in pairs])
+        return self._scores[split]
+
+    def _scored(self, pairs: list[list[Ids]]) -> Tensor:
+        """[pairs, 2] Each process scores its share."""
+        texts = [ids for place in own_share(len(pairs)) for ids in pairs[place]]
+        return torch.tensor(gather(self.scorer.score_all(texts, self.token_budget).tolist())).view(-1, 2)

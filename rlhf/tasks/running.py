@@ -60,11 +60,17 @@ def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
             "hardware": hardware,
         }
         (run.model / "README.md").write_text(model_card(recipe, summary), "utf-8")
+        if page := trainer.report(run.path.name, summary):
+            (run.path / "report.html").write_text(page, "utf-8")
         run.finish(summary)
         if trainer.samples:
             print_samples(samples_before[:SAMPLES_SHOWN], trainer.samples[:SAMPLES_SHOWN])
         heading, *rows = headline_rows(before, after)
         print_table(heading, rows)
+        for concern in after.get("concerns", []):
+            print(f"- {concern}")
+        if page:
+            note(f"The report card is {run.path / 'report.html'}")
     note(f"The model is in {run.model}")
     wait_for_all()
 

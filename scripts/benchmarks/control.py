@@ -11,7 +11,7 @@ from statistics import median
 
 from control_side import JOBS
 
-# The faster of 1 and 2 for the peer, on two cores.
+# A second thread can help only the peer's wide networks. Our side has one throughout.
 PEER_THREADS = {"cartpole-ppo-clip": 1, "cartpole-a2c": 1, "pendulum-td3": 2, "pendulum-sac": 2}
 
 

@@ -2,17 +2,20 @@ import csv
 import gzip
 import io
 import json
-from collections import Counter
+import subprocess
+import sys
 
+import pyarrow
+import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rlhf import UserError
-from rlhf.data.layouts import Record, pair_row, prompt_row
-from rlhf.data.order import batch_rows
-from rlhf.data.splits import read_pairs, read_prompts, read_rows
-from rlhf.recipe.schema import DataSettings
+from rlhf.cli import main
+from rlhf.data.files import MAX_ROW_CHARACTERS
+from rlhf.data.layouts import judged_row, prompt_row
+from rlhf.data.record import Record
+from rlhf.data.splits import read_pairs
+from rlhf.recipe.data import PairDataSettings
 from tests.tiny import write_rows
 
 
@@ -25,7 +28,7 @@ def assistant(text):
 
 
 def pair(columns=None, **cells):
-    row = pair_row(Record(cells, "here", columns or {}))
+    row = judged_row(Record(cells, "here", columns or {}))
     return row.prompt, row.replies
 
 
@@ -41,7 +44,28 @@ def table(separator, header=("prompt", "chosen", "rejected")):
     return text.getvalue()
 
 
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+@pytest.fixture
+def shown(capsys):
+    """What `rlhf data` prints: its rows, and its report."""
+
+    def shown(path, *flags):
+        status, printed = main(["data", str(path), *flags]), capsys.readouterr()
+        assert status == 0, printed.err
+        return [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+    return shown
+
+
+UNDERSTOOD = [ROWS[0] | {"prompt": [user(ROWS[0]["prompt"])]}] * 2
 FILES = {
+    "a.parquet": parquet(ROWS),
+    "hinted.csv": ("sep=;\r\n" + table(";")).encode(),
     "a.jsonl": LINES.encode(),
     "windows.jsonl": (LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
@@ -55,10 +79,120 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_container_gives_the_same_rows(tmp_path, name):
+def test_every_container_gives_the_same_rows(tmp_path, name, shown):
     (tmp_path / name).write_bytes(FILES[name])
-    rows = read_rows(str(tmp_path / name), pair_row, {})
-    assert [(row.prompt, row.replies) for row in rows] == [(ROWS[0]["prompt"], ["007", "NA"])] * 2
+    assert shown(tmp_path / name)[0] == UNDERSTOOD
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_read_when_it_is_named(tmp_path, encoding, shown):
+    (tmp_path / "a.csv").write_bytes(table(",").encode(encoding))
+    assert shown(tmp_path / "a.csv", f"--data.encoding={encoding}")[0] == UNDERSTOOD
+
+
+def test_folders_and_hub_sets(tmp_path, shown, monkeypatch):
+    import datasets
+
+    for name in ("1.jsonl", "2.jsonl"):
+        write_rows(tmp_path / name, ROWS[:1])
+    assert shown(tmp_path)[0] == UNDERSTOOD
+
+    other = datasets.Dataset.from_list([ROWS[0] | {"prompt": "Other"}])
+    both = datasets.DatasetDict(test=other, train=datasets.Dataset.from_list(ROWS))
+    both.save_to_disk(tmp_path / "saved")
+    assert shown(tmp_path / "saved")[0] == shown(tmp_path / "saved" / "train")[0] == UNDERSTOOD
+
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("org/set", "small"): both}[name])
+    splits = read_pairs(PairDataSettings(train="org/set", subset="small", eval_split="test"))
+    assert (len(splits.train), splits.eval[0].prompt, splits.eval[0].where) == (
+        2,
+        "Other",
+        "org/set (test), row 1",
+    )
+
+    code = "from rlhf.cli import main; import sys; main(['data', 'saved']); print(*sys.modules)"
+    assert (
+        "torch" not in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
+    )
+
+
+Q, A, B = user("q"), assistant("007"), assistant("7")
+LAYOUTS = {
+    "arena": {"conversation_a": [Q, B], "conversation_b": [Q, A], "winner": "model_b"},
+    "votes": {
+        "prompt": "q",
+        "Response A": "007",
+        "response_b": "7",
+        "winner_model_a": "TRUE",
+        "winner_model_b": 0,
+    },
+    "letters": {"prompt": "q", "response_a": "7", "response_b": "007", "winner": " B"},
+    "openai": {"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [B]},
+    "sharegpt": {
+        "conversations": [{"from": "human", "value": "q"}],
+        "chosen": {"from": "gpt", "value": "007"},
+        "rejected": {"from": "gpt", "value": "7"},
+    },
+    "parts": {
+        "chosen_messages": [Q, assistant([{"type": "text", "value": "0"}, {"type": "text", "text": "07"}])],
+        "rejected_messages": [user([{"type": "text", "text": "q"}]), B | {"name": None}],
+    },
+    "ranked": {"question": "q", "ranked": ["007", "7"]},
+    "scored": {"instruction": "q", "responses": ["7", "007"], "scores": [1, 2.5]},
+    "placed": {"prompt": [Q], "responses": [[B], [A]], "ranks": [2, 1]},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_pair_and_the_same_prompt(tmp_path, layout, shown):
+    rows, _ = shown(write_rows(tmp_path / "a.jsonl", [LAYOUTS[layout]]))
+    assert rows == [{"prompt": [Q], "chosen": "007", "rejected": "7"}]
+    assert prompt_row(Record(LAYOUTS[layout], "here", {})).prompt in ("q", [Q])
+
+
+def test_margins_ties_and_rankings_are_all_accounted_for(tmp_path, shown):
+    sides = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    rows = [
+        sides | {"margin": "0,5"},
+        sides | {"score_chosen": 8, "score_rejected": 6},
+        sides | {"score_chosen": 6, "score_rejected": 6},
+        sides | {"score_chosen": 1, "score_rejected": 6},
+        sides | {"margin": "", "rejected": ""},
+        {"prompt": "q", "responses": ["c", "a", "b"], "scores": [1, 9, 1]},
+    ]
+    pairs, report = shown(write_rows(tmp_path / "a.jsonl", rows))
+    found = [(pair["chosen"], pair["rejected"], pair.get("margin")) for pair in pairs]
+    assert found == [("a", "b", 0.5), ("a", "b", 2), ("a", "", None), ("a", "c", None), ("a", "b", None)]
+    for count in (
+        "5 of 8 pairs are usable",
+        "2 of 8 pairs that are ties",
+        "1 of 8 pairs that score",
+        "an empty",
+    ):
+        assert count in report
+    assert sum("tie" in pair for pair in shown(tmp_path / "a.jsonl", "--data.ties=soft")[0]) == 2
+
+
+def test_prompts_are_shown_with_their_columns_and_as_text(tmp_path, shown, capsys):
+    row = {"question": "q\x1b[2J\x9b\u202e", "reward_model": {"ground_truth": "4"}}
+    assert main(["data", write_rows(tmp_path / "a.jsonl", [row])]) == 0
+    printed = capsys.readouterr().out
+    assert printed.isascii() and "\x1b" not in printed
+    assert json.loads(printed) == {"prompt": [user(row["question"])], "reward_model": {"ground_truth": "4"}}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+def test_a_row_past_the_limit_is_refused(tmp_path, name):
+    row = {"chosen": "a\n" * (MAX_ROW_CHARACTERS // 4 + 1), "rejected": "b\n" * (MAX_ROW_CHARACTERS // 4)}
+    content = {
+        "a.jsonl": lambda: json.dumps(row).encode(),
+        "a.json": lambda: json.dumps([row]).encode(),
+        "a.csv": lambda: 'chosen,rejected\n"{chosen}","{rejected}"'.format(**row).encode(),
+        "a.parquet": lambda: parquet([row]),
+    }
+    (tmp_path / name).write_bytes(content[name]())
+    with pytest.raises(UserError, match="longer than the limit of 10,000,000"):
+        read_pairs(PairDataSettings(train=str(tmp_path / name)))
 
 
 @pytest.mark.parametrize(
@@ -68,12 +202,17 @@ def test_every_container_gives_the_same_rows(tmp_path, name):
         ("a.jsonl", LINES.encode() + b'{"prompt": "q", "chosen": "a"}', "line 3: there is no `rejected`"),
         ("a.jsonl", b'{"chosen": 7, "rejected": "a"}', "`chosen` must be text"),
         ("a.jsonl", rb'{"chosen": "\ud83d", "rejected": "a"}', "half of a character"),
-        ("a.jsonl", b"[1]", "line 1: a row must be a JSON object"),
+        ("a.jsonl", b"[1]", "item 1: a row must be a JSON object"),
         ("a.jsonl", b'{"chosen": "a", "rejected": "a"}', "1 of 1 have identical sides"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),
-        ("a.csv", table(",").encode("utf-16"), "not UTF-8"),
+        ("a.csv", table(",").encode("utf-16"), "not UTF-8.*CSV UTF-8.*data.encoding"),
+        ("a.csv", b"c\0h\0o\0", "not UTF-8"),
+        ("a.parquet", b"PAR1", "Cannot read"),
+        ("a.csv", b'chosen,rejected,margin\na,b,"1,250"', "line 2: `margin` must be a number"),
+        ("a.csv", b"response_a,response_b,winner\na,b,1", "`winner` must be model_a"),
+        ("a.jsonl", b'{"chosen": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
         ("a.csv", b"ask,good,bad\nq,a,b\n", r"ask, good, bad\. data\.columns"),
         ("a.csv", b"chosen,rejected\na,b\nYes, I do,no\n", "line 3: 3 cells under 2 headings"),
         ("a.csv", b'chosen,rejected\n"a,b\nc,d\n', "line 2: not valid CSV"),
@@ -83,7 +222,7 @@ def test_every_container_gives_the_same_rows(tmp_path, name):
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        read_pairs(DataSettings(train=str(tmp_path / name)))
+        read_pairs(PairDataSettings(train=str(tmp_path / name)))
 
 
 def test_pair_layouts():
@@ -135,19 +274,3 @@ def test_a_prompt_under_an_unknown_name_is_not_dropped_in_silence():
     with pytest.raises(UserError, match="`query` might be it"):
         pair(**cells)
     assert (pair({"prompt": "query"}, **cells)[0], pair({"prompt": None}, **cells)[0]) == ("Why not?", "")
-
-
-def test_every_stage_holds_out_the_same_prompts(tmp_path):
-    rows = [{"prompt": f"q{n % 100}", "chosen": f"a{n}", "rejected": "b"} for n in range(200)]
-    pairs = read_pairs(DataSettings(train=write_rows(tmp_path / "a.jsonl", rows), held_out=0.2))
-    prompts = read_prompts(DataSettings(train=write_rows(tmp_path / "b.jsonl", rows[::-1]), held_out=0.2))
-    held = {row.prompt for row in pairs.eval}
-    assert held == {row.prompt for row in prompts.eval} and 10 < len(held) < 30
-    assert len(pairs.train) + len(pairs.eval) == 200 and not held & {row.prompt for row in pairs.train}
-
-
-@given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 3))
-def test_each_epoch_uses_every_row_once(rows, size, seed):
-    stream = [row for step in range(2 * rows) for row in batch_rows(rows, size, step, seed)]
-    assert sorted(stream[:rows]) == sorted(stream[rows : 2 * rows]) == list(range(rows))
-    assert set(Counter(stream).values()) == {2 * size}

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import rlhf
 from rlhf import UserError
 from rlhf.data.rows import Completion, PromptRow, as_messages
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.reward.functions import RewardFunction
 from rlhf.reward.mix import RewardMix
 from tests import tiny
@@ -22,14 +22,12 @@ COMPLETIONS = [
 
 
 def call(function, **args):
-    return RewardFunction(function, args, ["answer"])(COMPLETIONS)
+    return RewardFunction(RewardSettings(function=function, args=args), ["answer"]).start(COMPLETIONS)()
 
 
 def mix(*rewards):
     settings = [RewardSettings(**reward) for reward in rewards]
-    functions = {
-        at: RewardFunction(part.function, {}, []) for at, part in enumerate(settings) if part.function
-    }
+    functions = {at: RewardFunction(part, ["answer"]) for at, part in enumerate(settings) if part.function}
     return RewardMix(settings, functions, "fp32", torch.device("cpu"))
 
 
@@ -93,6 +91,24 @@ def test_a_function_can_come_from_a_module():
     assert call("tests.tiny:vowel_share") == [0, 1]
 
 
+def test_trls_rewards_plug_in():
+    penalty = call("trl.rewards:get_soft_overlong_punishment", max_completion_len=5, soft_punish_cache=2)
+    assert penalty == [-0.5, 0]
+    reply = Completion(PromptRow(as_messages("Hi"), "here"), "<think>So.</think>Yes", [], True)
+    scores = mix({"function": "trl.rewards:think_format_reward"})([reply, COMPLETIONS[1]])
+    assert [score.total for score in scores] == [1, 0]
+
+
+def test_a_function_can_have_its_own_name_for_a_nested_column():
+    row = PromptRow("Sum?", "here", {"reward_model": {"ground_truth": "4"}}, "Sum?")
+    settings = RewardSettings(
+        function="rlhf.rewards:exact_answer", columns={"answer": "reward_model.ground_truth"}
+    )
+    assert RewardFunction(settings, ["reward_model"]).start([Completion(row, "It is 4.", [], True)])() == [1]
+    with pytest.raises(UserError, match=r"column reward_model\.ground_truth, but the data has"):
+        RewardFunction(settings, ["answer"])
+
+
 def test_the_examples():
     assert call(f"{EXAMPLES}:brevity", tokens=3) == pytest.approx([-1 / 3, 0])
     assert call(f"{EXAMPLES}:finishes") == [1, 0]
@@ -109,7 +125,7 @@ def test_none_means_that_a_reward_does_not_apply():
 
 def test_an_unscored_row_is_left_out_of_the_update_and_the_mean(policy_recipe):
     trainer = rlhf.trainer(policy_recipe, rewards=[{"function": lambda prompts: [None, 4, 2, None, 0]}])
-    rollout, _ = trainer.collector.collect(trainer.train_prompts, [0])
+    rollout, _ = trainer.collector.collect(list(trainer.train_prompts), [0])
     assert rollout.weights.tolist() == [0, 1, 1, 0, 1]
     assert (trainer.evaluate()["reward"], trainer.evaluate()["dropped"]) == (2, 0.4)
 
@@ -119,13 +135,13 @@ def test_each_model_gets_text_through_its_own_tokenizer_and_template(encoder_mod
         tmp_path / "other", template="{{ messages[1].content }}|{{ messages[0].content }}", classifier=True
     )
     config = json.loads(Path(folder, "config.json").read_text())
-    Path(folder, "config.json").write_text(json.dumps(config | {"rlhf": {"offset": 0.25}}))
+    Path(folder, "config.json").write_text(json.dumps(config | {"rlhf": {"offset": 0.25, "temperature": 4}}))
 
     def plain(name, text, **options):
         ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", **options).input_ids
         return AutoModelForSequenceClassification.from_pretrained(name)(ids).logits.item()
 
-    expected = plain(encoder_model, "HiHello") + 2 * (
+    expected = plain(encoder_model, "HiHello") + 2 / 4 * (
         plain(folder, "Hello|Hi", add_special_tokens=False) - 0.25
     )
     scores = mix({"model": encoder_model}, {"model": folder, "weight": 2})(COMPLETIONS)
@@ -145,3 +161,40 @@ def test_a_model_with_no_trained_head_is_not_a_reward(chat_model):
         UserError, match=r"not a trained LlamaForSequenceClassification: it has no score\.weight"
     ):
         rlhf.RewardModel.load(chat_model)
+
+
+@pytest.mark.parametrize(("combine", "spreads"), [("mean", 0), ("worst", 1), ("mean-less-spread", 3)])
+def test_an_ensemble_combines_its_members_and_logs_their_disagreement(
+    encoder_model, chat_reward_model, combine, spreads
+):
+    members = [encoder_model, chat_reward_model]
+    first, second = (rlhf.RewardModel.load(name).score(["Hi"], ["Hello"])[0] for name in members)
+    spread = abs(first - second) / 2
+    _, score = mix({"ensemble": members, "combine": combine, "spread_weight": 3})(COMPLETIONS)
+    assert score.total == pytest.approx((first + second) / 2 - spreads * spread, abs=1e-5)
+    assert score.parts["ensemble/disagreement"] == pytest.approx(spread, abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["distilbert", "llama"])
+def test_a_classifier_rewards_the_log_odds_of_the_chosen_label(tmp_path, family):
+    labels = {"num_labels": 3, "id2label": {0: "SAD", 1: "FLAT", 2: "GLAD"}}
+    folder = tiny.save_model(tmp_path, family, classifier=True, **labels)
+    ids = AutoTokenizer.from_pretrained(folder)("HiHello", return_tensors="pt").input_ids
+    chance = AutoModelForSequenceClassification.from_pretrained(folder)(ids).logits.softmax(-1)[0, 2]
+    for label in ("glad", 2):
+        assert mix({"model": folder, "label": label})(COMPLETIONS)[1].total == pytest.approx(
+            chance.logit().item(), abs=1e-4
+        )
+    with pytest.raises(UserError, match=r"several outputs.*SAD, FLAT, GLAD"):
+        mix({"model": folder})
+
+
+def test_prompts_and_replies_are_checked_against_each_reward_model_at_the_start(
+    policy_recipe, tmp_path, capsys
+):
+    short = tiny.save_model(tmp_path / "short", "distilbert", classifier=True, max_position_embeddings=16)
+    trainer = rlhf.trainer(policy_recipe, rewards=[{"model": short}])
+    assert [prompt.row.prompt for prompt in trainer.train_prompts] == ["One", "One more", "x"]
+    assert "2 of 5 training rows that do not fit" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"takes 16 tokens.* Lower generation\.max_new_tokens"):
+        rlhf.trainer(policy_recipe, {"generation.max_new_tokens": 16}, rewards=[{"model": short}])

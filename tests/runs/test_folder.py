@@ -128,6 +128,7 @@ def test_a_run_of_the_first_release_is_still_the_same_run(tmp_path):
     stored = contents(folder)
     for recipe in ("given.yaml", "run/recipe.yaml"):
         assert rlhf.train(folder / recipe).finished
+    assert rlhf.train(folder / "given.yaml", {"stages.reward.data.validation_share": 0}).finished
     assert contents(folder) == stored
     with pytest.raises(UserError, match=r"differs in algorithm\.leash\. "):
         rlhf.train(folder / "given.yaml", {"algorithm.leash": "loss"})

@@ -24,7 +24,7 @@ def stopping_model(tmp_path):
 
 
 def collect(trainer, copies=3):
-    return trainer.collector.collect(trainer.train_prompts * copies, [0])
+    return trainer.collector.collect(list(trainer.train_prompts) * copies, [0])
 
 
 def rows_of(rollout):
@@ -257,7 +257,7 @@ def test_the_saved_model_gives_the_same_numbers_in_plain_transformers(policy_rec
 def test_a_prompt_past_the_limit_is_left_out_and_counted(policy_recipe, capsys):
     trainer = rlhf.trainer(policy_recipe, {"data.max_prompt_tokens": 9})
     assert [prompt.row.prompt for prompt in trainer.train_prompts] == ["One", "One more", "x"]
-    assert "Left out 2 of 5 rows that do not fit 9 tokens" in capsys.readouterr().err
+    assert "Left out 2 of 5 training rows that do not fit 9 tokens" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -14,7 +14,7 @@ import rlhf
 from rlhf.runs.folder import Run
 
 CASES = {
-    "reward": ("reward", {}),
+    "reward": ("reward", {"lora": {"rank": 2}}),
     # Minibatches this small leave a process with no rows in some of them.
     "ppo": (
         "policy",

@@ -1,6 +1,7 @@
 """The reward-model trainer on tiny models, against plain `transformers`."""
 
 import json
+from statistics import fmean
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rlhf
+from rlhf.cli import main
 from rlhf.data.rows import as_messages
 from rlhf.reward.preferences import calibration_error, preference_loss, wins
 from tests import tiny
@@ -60,9 +62,10 @@ def test_bradley_terry_by_the_formula():
     )
 
 
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_model_learns_and_scores_the_same_in_plain_transformers(reward_recipe, tmp_path, kind):
-    run = rlhf.train(reward_recipe, model=save_kind(tmp_path / "start", kind), steps=25)
+def test_a_model_learns_and_scores_the_same_in_plain_transformers(reward_recipe, tmp_path, kind, lora):
+    run = rlhf.train(reward_recipe, model=save_kind(tmp_path / "start", kind), steps=25, lora=lora)
     after = run.summary["eval"]["after"]
     assert (after["accuracy"], after["length_baseline"]) == (1, 0.5)
     prompts, replies = ["hidden|Q1", "A longer question", "Q2", "Q2"], ["7!", "?", "14 and more?", "14!"]
@@ -70,6 +73,13 @@ def test_a_model_learns_and_scores_the_same_in_plain_transformers(reward_recipe,
     assert rlhf.RewardModel.load(run.path).score(prompts, replies) == pytest.approx(
         expected.tolist(), abs=1e-4
     )
+    held = [(f"Q{n}", f"{n * 7}{mark}") for n in range(24, 34) for mark in "!?"]
+    for folder in [run.model, *run.path.glob("adapter")]:
+        chosen, rejected = (
+            torch.tensor(rlhf.RewardModel.load(folder).score(*zip(*held, strict=True))).view(-1, 2).T
+        )
+        assert F.softplus(rejected - chosen).mean().item() == pytest.approx(after["loss"], abs=1e-4)
+    assert (run.path / "adapter" / "adapter_model.safetensors").exists() == bool(lora)
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
@@ -130,7 +140,7 @@ def test_the_offset_is_the_mean_held_out_score_and_the_system_prompt_is_kept(rew
 def test_training_can_go_on_from_a_reward_model(reward_recipe):
     first = rlhf.train(reward_recipe, steps=10)
     second = rlhf.trainer(reward_recipe, model=first.model)
-    assert second.evaluate() == pytest.approx(first.summary["eval"]["after"], abs=1e-5)
+    assert second.evaluate()["loss"] == pytest.approx(first.summary["eval"]["after"]["loss"], abs=1e-5)
 
 
 def test_bf16_learns_too(reward_recipe):
@@ -150,4 +160,112 @@ def test_pairs_that_cannot_be_learned_from_are_left_out_and_counted(reward_recip
     assert len(rlhf.trainer(reward_recipe, data).train_pairs) == 2
     report = capsys.readouterr().err
     assert "1 of 4 rows that have identical sides" in report
-    assert "1 of 3 rows that do not fit 40 tokens" in report and "long.jsonl, line 3" in report
+    assert "1 of 3 training rows that do not fit 40 tokens" in report and "long.jsonl, line 3" in report
+
+
+def test_lora_changes_each_matrix_by_its_rank_and_leaves_the_rest(reward_recipe):
+    run = rlhf.train(reward_recipe, lora={"rank": 2, "modules": ["v_proj"]}, steps=3, precision="bf16")
+    start, end = (open_plain(name)[0].model.state_dict() for name in (reward_recipe["model"], run.model))
+    ranks = {
+        name: torch.linalg.matrix_rank(end[name] - start[name], atol=1e-6).item()
+        for name in start
+        if not torch.equal(start[name], end[name][: len(start[name])])
+    }
+    assert ranks == {f"layers.{layer}.self_attn.v_proj.weight": 2 for layer in (0, 1)}
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_margins_ties_smoothing_centring_and_rankings_give_the_formulas_gradient(
+    reward_recipe, tmp_path, budget
+):
+    rows = [
+        {"prompt": "Q", "chosen": "a", "rejected": "b", "margin": 3},
+        {"prompt": "Q", "responses": ["c", "a", "dd"], "scores": [1, 2, 1]},
+    ]
+    data = {"train": tiny.write_rows(tmp_path / "few.jsonl", rows), "ties": "soft"}
+    loss = {"margin_scale": 0.5, "label_smoothing": 0.1, "centring": 0.2}
+    trainer = rlhf.trainer(reward_recipe | {"data": data}, loss=loss, batch_size=4, token_budget=budget)
+    trainer.save(tmp_path / "before")
+    plain, tokenizer = open_plain(tmp_path / "before")
+    a, b, c, d = plain_scores(plain, tokenizer, ["Q"] * 4, ["a", "b", "c", "dd"])
+    leads, sums = torch.stack([a - b - 1.5, a - c, a - d, c - d]), torch.stack([a + b, a + c, a + d, c + d])
+    expected = (
+        F.binary_cross_entropy_with_logits(leads, torch.tensor([0.9, 0.9, 0.9, 0.5]))
+        + 0.2 * sums.square().mean()
+    )
+    expected.backward()
+
+    trained = []
+    trainer.scorer.register_forward_hook(
+        lambda _, texts, scores: trained.extend(texts[0] * scores.requires_grad)
+    )
+    trainer.weights.step = lambda: None
+    assert trainer.step()["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert_close(
+        *([p.grad for p in side.parameters()] for side in (trainer.model, plain)), atol=1e-4, rtol=1e-3
+    )
+    assert len(trained) == 4
+
+
+def test_the_best_model_is_kept_and_the_reported_pairs_play_no_part(reward_recipe, tmp_path):
+    """The validation pairs say the opposite of the rest, so the least trained model is best on them."""
+    opposite = [{"prompt": f"V{n}", "chosen": f"{n}?", "rejected": f"{n}!"} for n in range(9)]
+    changes = {"data.validation": tiny.write_rows(tmp_path / "opposite.jsonl", opposite), "validate_every": 2}
+    changes |= {"optimizer.schedule": "constant", "steps": 12}
+    best = rlhf.train(reward_recipe, changes)
+    losses = {line["step"]: line["validation_loss"] for line in best.metrics if "validation_loss" in line}
+    step = min(losses, key=losses.get)
+    assert best.summary["eval"]["after"]["kept_step"] == step < 12
+
+    stopped = rlhf.train(reward_recipe, changes | {"steps": step}, keep="last", output=tmp_path / "stopped")
+    assert_close(*(open_plain(run.model)[0].state_dict() for run in (best, stopped)), atol=0, rtol=0)
+    assert best.summary["eval"]["after"]["temperature"] == pytest.approx(10)
+
+
+def test_probability_means_what_it_says(reward_recipe, tmp_path, capsys):
+    """Training sees clean labels. Everywhere else "!" wins four times in five."""
+    noisy = [
+        {"prompt": f"Q{n}", "chosen": f"{n}{'!?'[n % 5 == 0]}", "rejected": f"{n}{'?!'[n % 5 == 0]}"}
+        for n in range(30, 230)
+    ]
+    files = {"data.validation": noisy[::2], "data.eval": noisy[1::2]}
+    changes = {key: tiny.write_rows(tmp_path / f"{key}.jsonl", rows) for key, rows in files.items()}
+    run = rlhf.train(reward_recipe, changes, steps=20, keep="last")
+    after = run.summary["eval"]["after"]
+    assert after["accuracy"] == pytest.approx(0.8) and after["temperature"] > 2 and after["ece"] < 0.12
+
+    capsys.readouterr()
+    assert main(["score", str(run.path), changes["data.eval"]]) == 0
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert fmean(max(line["probability"], 1 - line["probability"]) for line in lines) == pytest.approx(
+        0.8, abs=0.03
+    )
+    assert max(abs(line["chosen"] - line["rejected"]) for line in lines) > 3  # The scores stay raw.
+
+
+def test_the_card_exposes_a_model_that_learned_only_length(reward_recipe, encoder_model, tmp_path, capsys):
+    rows = [
+        {"prompt": f"Q{n}", "chosen": "word " * (n % 7 + 2 + n % 3), "rejected": "word " * (n % 7 + 1)}
+        for n in range(400)
+    ]
+    data = {"train": tiny.write_rows(tmp_path / "longer.jsonl", rows), "held_out": 0.2}
+    run = rlhf.train(reward_recipe | {"data": data}, model=encoder_model, steps=30)
+    after = run.summary["eval"]["after"]
+    assert after["accuracy"] > 0.9 and (after["length_baseline"], after["shorter_won_pairs"]) == (1, 0)
+    places = [
+        capsys.readouterr().out,
+        (run.path / "report.html").read_text(),
+        (run.model / "README.md").read_text(),
+    ]
+    for warning in ("not shown to beat", "cannot tell quality from length", "follows length", "twice raises"):
+        assert all(warning in place for place in places)
+
+
+def test_the_cards_mistakes_are_text_and_stay_out_of_the_shared_model(reward_recipe, tmp_path):
+    wrong = [{"prompt": "<script>Q1", "chosen": "<b>7?", "rejected": "<b>7!"}]
+    run = rlhf.train(reward_recipe, {"data.eval": tiny.write_rows(tmp_path / "wrong.jsonl", wrong)}, steps=25)
+    page = (run.path / "report.html").read_text()
+    assert (
+        "&lt;script&gt;Q1" in page and "&lt;b&gt;7!" in page and "<script" not in page and "<b>" not in page
+    )
+    assert "Q1" not in (run.model / "README.md").read_text()

@@ -1,0 +1,61 @@
+"""`rlhf data`"""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from rlhf.data.judgements import find_judgement
+from rlhf.data.layouts import scored_row
+from rlhf.data.prompts import PROMPT_COLUMNS
+from rlhf.data.reading import records, usable_pairs, usable_prompts
+from rlhf.data.record import Record
+from rlhf.data.rows import Message, Prompt, as_messages
+from rlhf.data.sources import TRAIN_SPLITS
+from rlhf.data.tally import Tally
+from rlhf.recipe.data import TieSettings
+from rlhf.recipe.overrides import parse_flags
+from rlhf.recipe.validation import validate_section
+from rlhf.terminal import note, print_json
+
+
+def run(file: str, flags: list[str]) -> None:
+    settings = validate_section(TieSettings, parse_flags(flags), "data")
+    found = records(file, settings, (settings.train_split,) if settings.train_split else TRAIN_SPLITS)
+    first, tally = next(found), Tally()
+    if judgement := find_judgement(first):
+        kind = f"preferences, as {judgement.layout}"
+    else:
+        kind = "completions" if "completion" in first.cells else "prompts"
+    for record in chain([first], found):
+        if judgement:
+            lines = _pairs(record, tally, settings.ties == "soft")
+        else:
+            lines = _completions(record, tally) if kind == "completions" else _prompts(record, tally)
+        for line in lines:
+            print_json(line)
+    note(f"{file} holds {kind}: {tally.kept:,} of {tally.seen:,} {tally.unit} are usable.")
+    tally.report()
+
+
+def _pairs(record: Record, tally: Tally, keep_ties: bool) -> Iterator[dict[str, Any]]:
+    for pair in usable_pairs(record, tally, keep_ties):
+        extras = {name: value for name, value in (("margin", pair.margin), ("tie", pair.tie)) if value}
+        yield {"prompt": _turns(pair.prompt), "chosen": pair.chosen, "rejected": pair.rejected} | extras
+
+
+def _completions(record: Record, tally: Tally) -> Iterator[dict[str, Any]]:
+    tally.seen += 1
+    row = scored_row(record)
+    yield {"prompt": _turns(row.prompt), "completion": row.replies[0]}
+
+
+def _prompts(record: Record, tally: Tally) -> Iterator[dict[str, Any]]:
+    for row in usable_prompts(record, tally):
+        used = {record.first_of(*PROMPT_COLUMNS), "system"}
+        yield {"prompt": _turns(row.prompt)} | {
+            key: cell for key, cell in row.columns.items() if key not in used
+        }
+
+
+def _turns(prompt: Prompt) -> list[Message]:
+    return as_messages(prompt) if prompt else []

@@ -1,0 +1,65 @@
+"""The keys of each entry under `rewards`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_serializer, model_validator
+
+from rlhf.core.settings import Settings
+from rlhf.user_code import reference_to
+
+_ONLY_FOR = {
+    "function": ("args", "columns", "timeout", "on_error", "max_dropped"),
+    "ensemble": ("combine", "spread_weight"),
+}
+
+
+class RewardSettings(Settings):
+    model: str | None = None
+    """A sequence classifier: a folder, a Hub id, or `stage:NAME`."""
+    label: str | int | None = None
+    """For a classifier with several labels, the one whose log-odds are the reward."""
+    ensemble: list[str] | None = Field(None, min_length=2)
+    """Several such models, as one reward."""
+    combine: Literal["mean", "worst", "mean-less-spread"] = "mean"
+    """An ensemble's mean, its lowest score, or its mean less `spread_weight` standard deviations."""
+    spread_weight: float = Field(1.0, ge=0)
+    """How much `mean-less-spread` charges for disagreement."""
+    function: str | Callable[..., Any] | None = None
+    """`file.py:name` or `package.module:name`. From Python, also the function itself."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """More keyword arguments for the function."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The function's names for columns of the data, as in `{solution: reward_model.ground_truth}`."""
+    timeout: float | None = Field(600, gt=0, le=10**6)
+    """Seconds that one call of the function may take. `null` waits for ever."""
+    on_error: Literal["stop", "drop"] = "stop"
+    """When the function fails or times out, the run stops, or the row is left out and counted."""
+    max_dropped: float = Field(0.1, ge=0, le=1)
+    """With `drop`, the run stops once more than this share of the last 100 or so rows has failed."""
+    weight: float = 1.0
+    """The reward is the weighted sum of its parts."""
+    name: str | None = None
+    """The part's name in the logs."""
+
+    @property
+    def models(self) -> list[str]:
+        return [self.model] if self.model else self.ensemble or []
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if [self.model, self.ensemble, self.function].count(None) != 2:
+            raise ValueError("give either a model or a function, or else an ensemble")
+        for source, keys in _ONLY_FOR.items():
+            for key in keys if getattr(self, source) is None else ():
+                if getattr(self, key) != RewardSettings.model_fields[key].get_default(
+                    call_default_factory=True
+                ):
+                    raise ValueError(f"{key} is only for a reward with the key `{source}`")
+        if self.function is not None and self.label is not None:
+            raise ValueError("label is only for a model or an ensemble")
+        return self
+
+    @field_serializer("function")
+    def _name_function(self, function: str | Callable[..., Any] | None) -> str | None:
+        return None if function is None else reference_to(function)

@@ -1,0 +1,56 @@
+"""Rewards that a rule can check."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from rlhf.data.rows import Reply, text_of
+
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)(?:/\d+)?"
+)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+
+def length(completion_ids: list[list[int]], target: int) -> list[float]:
+    """0 at `target` tokens, and −1 for each `target` tokens away from it."""
+    if target < 1:
+        raise ValueError("target must be at least 1")
+    return [-abs(len(ids) - target) / target for ids in completion_ids]
+
+
+def regex(completions: list[Reply], pattern: str, whole: bool = False) -> list[float]:
+    """1 if `pattern` is found in the reply or, with `whole`, matches all of it. A dot spans lines."""
+    compiled = re.compile(pattern, re.DOTALL)
+    find = compiled.fullmatch if whole else compiled.search
+    return [float(bool(find(text_of(reply)))) for reply in completions]
+
+
+def exact_answer(completions: list[Reply], answer: list[Any]) -> list[float | None]:
+    """1 if the reply's final answer is the row's. It does not apply to a row without one."""
+    rewards: list[float | None] = []
+    for reply, given in zip(completions, answer, strict=True):
+        right = "" if given is None else _marked(str(given)) or str(given).strip()
+        rewards.append(float(_matches(text_of(reply), right)) if right else None)
+    return rewards
+
+
+def _matches(reply: str, right: str) -> bool:
+    marked = _marked(reply)
+    if not _NUMBER.fullmatch(right.removeprefix("$")):
+        return (marked or reply).strip().rstrip(".").casefold() == right.rstrip(".").casefold()
+    numbers = _NUMBER.findall(reply)[-1:] if marked is None else _NUMBER.findall(marked)
+    # Several numbers behind the mark would be several guesses.
+    return len(numbers) == 1 and _value(numbers[0]) == _value(right)
+
+
+def _marked(text: str) -> str | None:
+    """The rest of the line after the last ####, as in GSM8K, or else the last \\boxed{…}."""
+    if "####" in text:
+        return text.rpartition("####")[2].strip().partition("\n")[0].strip()
+    return next(reversed(_BOXED.findall(text)), None)
+
+
+def _value(number: str) -> Decimal | str:
+    plain = re.sub("[,$]", "", number).replace("−", "-")
+    return plain if "/" in plain else Decimal(plain)

@@ -1,0 +1,52 @@
+"""The pairs of a reward run. Only their text is held: ids are made when a step needs them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from rlhf.data.order import grouped_batches
+from rlhf.data.rows import Pair
+from rlhf.lm.packing import Ids
+from rlhf.lm.rendering import Renderer, keep_fitting
+from rlhf.recipe.schema import RewardRecipe
+
+
+class PairRenderer:
+    def __init__(self, renderer: Renderer, limit: int) -> None:
+        self.renderer, self.limit = renderer, limit
+        self.used_ids: set[int] = set()
+        self.last_ids: set[int] = set()
+        """Of the texts that `fitting` has seen."""
+
+    def fitting(self, pairs: list[Pair], name: str) -> list[Pair]:
+        kept = []
+        limit = f"{self.limit} tokens (data.max_tokens, or the model's limit)"
+        for pair, fit in keep_fitting(
+            pairs, lambda pair: self.renderer.replies(pair.prompt, pair.replies, self.limit), limit, name
+        ):
+            kept.append(pair)
+            self.used_ids.update(*fit.ids)
+            self.last_ids.update(ids[-1] for ids in fit.ids)
+        return kept
+
+    def __call__(self, pair: Pair) -> list[Ids]:
+        """The chosen text and the rejected one, each with its prompt."""
+        fit = self.renderer.replies(pair.prompt, pair.replies, self.limit)
+        assert fit is not None
+        return fit.ids
+
+
+def plan_batches(pairs: list[Pair], recipe: RewardRecipe) -> tuple[Iterator[list[int]], int]:
+    """Endless batches that are filled prompt by prompt, and the number of steps in the run."""
+    by_prompt: dict[str, list[int]] = defaultdict(list)
+    for place, pair in enumerate(pairs):
+        by_prompt[str(pair.prompt or pair.where)].append(place)
+    groups = list(by_prompt.values())
+
+    def batches() -> Iterator[list[int]]:
+        return grouped_batches(groups, recipe.batch_size, recipe.seed)
+
+    wanted, seen = (recipe.epochs or 1) * len(pairs), accumulate(map(len, batches()))
+    return batches(), recipe.steps or next(
+        step for step, count in enumerate(seen, start=1) if count >= wanted
+    )

@@ -1,0 +1,71 @@
+from collections import Counter
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf.data.order import batch_rows, grouped_batches
+from rlhf.data.splits import read_pairs, read_prompts
+from rlhf.recipe.data import DataSettings, PairDataSettings
+from tests.tiny import write_rows
+
+ROWS = [{"prompt": f"q{n % 200}", "chosen": f"a{n}", "rejected": "b", "topic": n % 20} for n in range(600)]
+
+
+def prompts_of(rows):
+    return {row.prompt for row in rows}
+
+
+@pytest.mark.parametrize("split_by", [None, "Topic"])
+def test_every_stage_holds_out_the_same_prompts_and_no_two_roles_share_one(tmp_path, split_by):
+    keys = {"held_out": 0.2, "split_by": split_by}
+    pairs = read_pairs(PairDataSettings(train=write_rows(tmp_path / "a.jsonl", ROWS), **keys))
+    prompts = read_prompts(DataSettings(train=write_rows(tmp_path / "b.jsonl", ROWS[::-1]), **keys))
+    assert prompts_of(pairs.eval) == prompts_of(prompts.eval) and 20 <= len(prompts_of(pairs.eval)) <= 70
+    roles = [pairs.train, pairs.validation, pairs.eval]
+    assert sum(map(len, roles)) == 600 and 50 <= len(pairs.validation) <= 60 and pairs.overlap == 0
+    groups = [{int(prompt[1:]) % (20 if split_by else 200) for prompt in prompts_of(rows)} for rows in roles]
+    assert sum(map(len, groups)) == len(set.union(*groups))
+
+
+def test_one_prompt_is_never_set_aside_whole(tmp_path):
+    pairs = read_pairs(PairDataSettings(train=write_rows(tmp_path / "a.jsonl", [ROWS[0]] * 400)))
+    assert (len(pairs.train), pairs.validation, pairs.held_out) == (400, [], False)
+
+
+def test_overlap_and_unused_held_out_rows_are_reported(tmp_path, capsys):
+    train = [ROWS[0], {"chosen": "x", "rejected": "y"}]
+    held = [
+        ROWS[1],
+        ROWS[200] | {"prompt": [{"role": "user", "content": "q0"}]},
+        {"chosen": "z", "rejected": "x"},
+    ]
+    files = {
+        "train": write_rows(tmp_path / "a.jsonl", train),
+        "eval": write_rows(tmp_path / "b.jsonl", held * 2),
+    }
+    assert read_pairs(PairDataSettings(**files, max_eval_rows=3)).overlap == 2
+    report = capsys.readouterr().err
+    assert "first 3 of 6 held-out rows" in report and "2 of 3 held-out rows overlap" in report
+
+
+@given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 3))
+def test_each_epoch_uses_every_row_once(rows, size, seed):
+    stream = [row for step in range(2 * rows) for row in batch_rows(rows, size, step, seed)]
+    assert sorted(stream[:rows]) == sorted(stream[rows : 2 * rows]) == list(range(rows))
+    assert set(Counter(stream).values()) == {2 * size}
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=8), st.integers(1, 10), st.integers(0, 3))
+def test_a_group_that_fits_a_batch_is_never_split_and_each_epoch_is_whole(sizes, size, seed):
+    rows = iter(range(sum(sizes)))
+    groups = [list(islice(rows, count)) for count in sizes]
+    batches = list(islice(grouped_batches(groups, size, seed), 2 * sum(sizes)))
+    stream = [row for batch in batches for row in batch]
+    assert (
+        sorted(stream[: sum(sizes)]) == sorted(stream[sum(sizes) : 2 * sum(sizes)]) == list(range(sum(sizes)))
+    )
+    for batch in batches:
+        assert 0 < len(batch) <= size
+        assert all(len({batch.count(row) for row in group}) == 1 for group in groups if len(group) <= size)
