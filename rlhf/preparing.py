@@ -55,9 +55,8 @@ def _prepare_reward(recipe: RewardRecipe) -> Builder:
 
 def _prepare_policy(recipe: PolicyRecipe) -> Builder:
     prompts = read_prompts(recipe.data)
-    columns = sorted({name for row in prompts.train + prompts.eval for name in row.columns})
     functions = {
-        place: RewardFunction(reward, columns)
+        place: RewardFunction(reward, prompts.train + prompts.eval)
         for place, reward in enumerate(recipe.rewards)
         if reward.function is not None
     }

@@ -10,7 +10,6 @@ from rlhf.data.prompts import PROMPT_COLUMNS
 from rlhf.data.reading import records, usable_pairs, usable_prompts
 from rlhf.data.record import Record
 from rlhf.data.rows import Message, Prompt, as_messages
-from rlhf.data.sources import TRAIN_SPLITS
 from rlhf.data.tally import Tally
 from rlhf.recipe.data import TieSettings
 from rlhf.recipe.overrides import parse_flags
@@ -20,7 +19,7 @@ from rlhf.terminal import note, print_json
 
 def run(file: str, flags: list[str]) -> None:
     settings = validate_section(TieSettings, parse_flags(flags), "data")
-    found = records(file, settings, (settings.train_split,) if settings.train_split else TRAIN_SPLITS)
+    found = records(file, settings, settings.train_split)
     first, tally = next(found), Tally()
     if judgement := find_judgement(first):
         kind = f"preferences, as {judgement.layout}"

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 from rlhf.data.layouts import scored_row
 from rlhf.data.reading import records
 from rlhf.data.rows import ReplyRow
-from rlhf.data.sources import TRAIN_SPLITS
 from rlhf.recipe.data import ReadingSettings
 from rlhf.recipe.overrides import parse_flags
 from rlhf.recipe.schema import Precision
@@ -20,8 +19,7 @@ ROWS_AT_A_TIME = 512
 
 def run(model: str, file: str, precision: Precision, label: str | None, flags: list[str]) -> None:
     settings = validate_section(ReadingSettings, parse_flags(flags), "data")
-    splits = (settings.train_split,) if settings.train_split else TRAIN_SPLITS
-    rows = [scored_row(record) for record in records(file, settings, splits)]
+    rows = [scored_row(record) for record in records(file, settings, settings.train_split)]
 
     from rlhf.lm.hardware import reuse_freed_memory
     from rlhf.reward.model import RewardModel

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ Records = Iterator[tuple[str, Any]]
 """Each record, with where it stands."""
 
 MAX_ROW_CHARACTERS = 10_000_000
-MAX_ARRAY_CHARACTERS = 2_000_000_000
+_BLOCK, _ARRAY_BLOCKS = 1_000_000, 2000
+MAX_ARRAY_CHARACTERS = _BLOCK * _ARRAY_BLOCKS
 
 
 def text_format(path: Path) -> str | None:
@@ -33,7 +34,9 @@ def read_text_file(path: Path, encoding: str) -> Records:
                 raise UnicodeError
             file.seek(0)
             if text_format(path) in (".json", ".jsonl") and opening.lstrip().startswith("["):
-                yield from _array(file.read(MAX_ARRAY_CHARACTERS + 1), path)
+                yield from _array(
+                    "".join(islice(iter(lambda: file.read(_BLOCK), ""), _ARRAY_BLOCKS + 1)), path
+                )
             else:
                 lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
                 yield from _READERS[str(text_format(path))](_within_limit(lines, path), path)

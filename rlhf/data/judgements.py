@@ -41,7 +41,7 @@ def find_judgement(record: Record) -> Judgement | None:
 def _graded(record: Record) -> tuple[tuple[float, ...], tuple[float, ...] | None]:
     """A blank cell is no grade."""
     margin, chosen, rejected = (
-        None if record.cells.get(name, "") == "" else record.as_number(record[name], name)
+        None if not str(record.cells.get(name, "")).strip() else record.as_number(record[name], name)
         for name in ("margin", "score_chosen", "score_rejected")
     )
     if margin is not None:

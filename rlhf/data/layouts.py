@@ -7,18 +7,21 @@ from rlhf.data.rows import Message, Prompt, PromptRow, Reply, ReplyRow, as_messa
 
 
 def prompt_row(record: Record) -> PromptRow:
-    text, judgement = given_prompt(record), find_judgement(record)
-    if judgement is not None:
-        prompt = _judged(record, text, judgement).prompt or None
+    text = given_prompt(record)
+    # Whole dialogues hold their own prompt. Beside a given one, replies and votes are just columns.
+    if (text is None or _has_dialogues(record)) and (judgement := find_judgement(record)):
+        prompt = _judged(record, text, judgement).prompt
     else:
-        prompt = None if text is None else completed(text, record)
-    if prompt is None and text is None:
+        prompt = completed(text or "", record) if text is not None else ""
+    if not prompt and text is None:
         raise record.lacks("prompt")
-    prompt = prompt or ""
     if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt = prompt[:-1]  # The policy writes that turn.
-    others = {name: cell for name, cell in record.cells.items() if name != "prompt"}
-    return PromptRow(prompt, record.where, others, text if isinstance(text, str) else None)
+    return PromptRow(prompt, record.where, record.other_columns(), text if isinstance(text, str) else None)
+
+
+def _has_dialogues(record: Record) -> bool:
+    return isinstance(record.cells.get("chosen"), list) and "rejected" in record.cells
 
 
 def judged_row(record: Record) -> ReplyRow:

@@ -5,7 +5,9 @@ import re
 from rlhf.data.record import KNOWN_COLUMNS, Record
 from rlhf.data.rows import Message, Prompt, as_messages
 
-PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "instruction")
+PROMPT_COLUMNS = ("prompt", "messages", "question", "instruction", "conversations")
+# Two words, or a script that has no spaces.
+_WORDS = re.compile(r"\S +\S|[^\x00-\x7f]{4}")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -24,7 +26,7 @@ def optional_prompt(record: Record, given: Prompt | None) -> Prompt:
     """A row may have no prompt, but one under an unknown name must not be lost in silence."""
     if given is None and not record.prompt_is_settled:
         for name, cell in record.cells.items():
-            is_text = isinstance(cell, list | dict) or (isinstance(cell, str) and " " in cell.strip())
+            is_text = isinstance(cell, list | dict) or (isinstance(cell, str) and _WORDS.search(cell))
             if is_text and (name == "input" or name not in KNOWN_COLUMNS):
                 raise record.fault(
                     f"there is no `prompt`, and `{name}` might be it. "

@@ -6,16 +6,18 @@ from itertools import combinations
 from rlhf.data.layouts import judged_row, prompt_row
 from rlhf.data.record import Record
 from rlhf.data.rows import Pair, PromptRow, ReplyRow
-from rlhf.data.sources import read_records
+from rlhf.data.sources import TRAIN_SPLITS, read_records
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.recipe.data import ReadingSettings
 from rlhf.terminal import counting
 
 
-def records(source: str, settings: ReadingSettings, splits: tuple[str, ...]) -> Iterator[Record]:
+def records(
+    source: str, settings: ReadingSettings, split: str | None, usual: tuple[str, ...] = TRAIN_SPLITS
+) -> Iterator[Record]:
     record = None
-    for where, cells in counting(read_records(source, settings, splits), "Reading"):
+    for where, cells in counting(read_records(source, settings, split, usual), "Reading"):
         yield (record := Record(cells, where, settings.columns))
     if record is None:
         raise UserError(f"{source} has no rows.")

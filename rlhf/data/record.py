@@ -10,13 +10,15 @@ from rlhf.data.rows import Message, Prompt, as_messages
 from rlhf.errors import UserError
 
 # Columns with a meaning here. They match in any case, and with spaces or hyphens for underscores.
-KNOWN_COLUMNS = {
-    *("prompt", "messages", "conversations", "question", "instruction", "input", "system", "completion"),
-    *("chosen", "rejected", "chosen_messages", "rejected_messages"),
-    *("preferred_output", "non_preferred_output"),
+_JUDGING_COLUMNS = {
+    *("chosen_messages", "rejected_messages", "preferred_output", "non_preferred_output"),
     *("response_a", "response_b", "conversation_a", "conversation_b"),
     *("winner", "winner_model_a", "winner_model_b", "winner_tie"),
     *("margin", "score_chosen", "score_rejected", "ranked", "responses", "scores", "ranks"),
+}
+KNOWN_COLUMNS = _JUDGING_COLUMNS | {
+    *("prompt", "messages", "conversations", "question", "instruction", "input", "system"),
+    *("completion", "chosen", "rejected"),
 }
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
@@ -45,6 +47,11 @@ class Record:
             raise self.fault(
                 f"{key} names {name}, but the columns here are {', '.join(self._given)}"
             ) from None
+
+    def other_columns(self) -> dict[str, Any]:
+        """All but the prompt, for reward functions. A column that only judges replies keeps its spelling."""
+        spelled = {_plain(name): name.strip() for name in self._given if _plain(name) in _JUDGING_COLUMNS}
+        return {spelled.get(name, name): cell for name, cell in self.cells.items() if name != "prompt"}
 
     def first_of(self, *names: str) -> str | None:
         return next((name for name in names if name in self.cells), None)
@@ -116,7 +123,9 @@ def look_up(cells: Mapping[str, Any], name: str) -> Any:
     if name in cells or _plain(name) in by_name or not rest:
         return cells[name] if name in cells else by_name[_plain(name)]
     inner = by_name[_plain(first)]
-    return look_up(inner, rest) if isinstance(inner, dict) else None
+    if inner is not None and not isinstance(inner, dict):
+        raise KeyError(name)
+    return None if inner is None else look_up(inner, rest)
 
 
 @lru_cache(maxsize=4096)

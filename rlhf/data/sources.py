@@ -1,6 +1,8 @@
 """Records from whatever a recipe names: a file, a folder of them, a saved `datasets` folder or a Hub set."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +12,57 @@ from rlhf.recipe.data import ReadingSettings
 from rlhf.recipe.paths import is_hub_data
 
 TRAIN_SPLITS = ("train", "train_prefs")
-EVAL_SPLITS = ("validation", "test", "test_prefs", "eval", "dev")
+EVAL_SPLITS = ("validation", "test", "test_prefs", "eval", "dev", "val", "valid")
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|eval|dev)(_prefs|_sft|_gen)?(?![a-z])")
+PickSplit = Callable[[list[str]], str]
 
 
 def read_records(
-    source: str, settings: ReadingSettings, splits: tuple[str, ...]
+    source: str, settings: ReadingSettings, split: str | None, usual: tuple[str, ...]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`splits` are the names to try, in a data set that has several."""
-    for where, record in _records(source, settings, splits):
+    """Where there are several splits, it reads `split` or else the first of the `usual` ones."""
+    for where, record in _records(source, settings, partial(_pick_split, source, split, usual)):
         if not isinstance(record, dict):
             raise UserError(f'{where}: a row must be a JSON object, such as {{"prompt": "…"}}.')
         yield where, record
 
 
-def _records(source: str, settings: ReadingSettings, splits: tuple[str, ...]) -> Records:
+def _pick_split(source: str, wanted: str | None, usual: tuple[str, ...], names: list[str]) -> str:
+    """The empty string for a source that has no splits."""
+    if not names and wanted is None:
+        return ""
+    for name in usual if wanted is None else [wanted]:
+        if name in names:
+            return name
+    has = f"Its splits are {', '.join(names)}" if names else "It has no splits"
+    raise UserError(
+        f"{source} has no split called {wanted or usual[0]}. {has}: see data.train_split and data.eval_split."
+    )
+
+
+def _records(source: str, settings: ReadingSettings, pick: PickSplit) -> Records:
     path = Path(source)
     is_saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
     if is_saved or is_hub_data(source):
-        yield from _data_set(source, is_saved, settings.subset, splits)
-    elif path.is_dir():
-        files = sorted(file for file in path.iterdir() if _is_data(file) and not file.name.startswith("."))
-        if len({file.suffix for file in files}) != 1:
-            raise UserError(f"The folder {path} must hold data files of one kind. Name the file to read.")
-        for file in files:
-            yield from _file(file, settings.encoding)
-    else:
-        yield from _file(path, settings.encoding)
+        yield from _data_set(source, is_saved, settings.subset, pick)
+        return
+    if not path.is_dir():
+        pick([])
+    for file in _files_in(path, pick) if path.is_dir() else [path]:
+        yield from _file(file, settings.encoding)
+
+
+def _files_in(folder: Path, pick: PickSplit) -> list[Path]:
+    """Names such as test.jsonl or train-0001.parquet mark splits, which must not be read as one."""
+    files = sorted(file for file in folder.iterdir() if _is_data(file) and not file.name.startswith("."))
+    if len({file.suffix for file in files}) != 1:
+        raise UserError(f"The folder {folder} must hold data files of one kind. Name the file to read.")
+    splits = {file: found[0] if (found := _SPLIT_NAME.search(file.name.lower())) else "" for file in files}
+    names = sorted(set(splits.values()))
+    if "" in names and len(names) > 1:
+        raise UserError(f"Only some files in {folder} are named for a split. Name the file to read.")
+    split = pick([name for name in names if name])
+    return [file for file in files if splits[file] == split]
 
 
 def _is_data(path: Path) -> bool:
@@ -68,7 +95,7 @@ def _parquet(path: Path) -> Records:
         raise UserError(f"Cannot read {path}: {error}") from None
 
 
-def _data_set(name: str, is_saved: bool, subset: str | None, splits: tuple[str, ...]) -> Records:
+def _data_set(name: str, is_saved: bool, subset: str | None, pick: PickSplit) -> Records:
     import datasets
 
     try:
@@ -76,13 +103,7 @@ def _data_set(name: str, is_saved: bool, subset: str | None, splits: tuple[str, 
     except Exception as error:  # Its errors have no common base.
         what = f"the data set {name}" if is_saved else f"{name}, which is no file, as a Hub data set"
         raise UserError(f"Cannot load {what}: {error}") from None
-    if isinstance(found, datasets.DatasetDict):
-        split = next((split for split in splits if split in found), None)
-        if split is None:
-            raise UserError(
-                f"{name} has no split called {splits[0]}, but has {', '.join(map(str, found))}. "
-                "Name one with data.train_split or data.eval_split."
-            )
+    if split := pick(list(map(str, found)) if isinstance(found, datasets.DatasetDict) else []):
         found, name = found[split], f"{name} ({split})"
     batches = found.with_format("arrow").iter(batch_size=256)
     yield from _numbered((row for batch in batches for row in batch.to_pylist()), name)

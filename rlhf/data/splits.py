@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from rlhf.data.reading import records, usable_pairs, usable_prompts
 from rlhf.data.record import Record
 from rlhf.data.rows import Pair, PromptRow, as_messages
-from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
+from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings, PairDataSettings
@@ -49,24 +50,24 @@ def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
     usable = partial(usable_pairs, keep_ties=settings.ties == "soft")
     train, lots, held = _hold_out(settings, usable)
     if settings.validation is not None:
-        validation = _read(settings.validation, settings, EVAL_SPLITS, usable)[0]
+        validation = _read(records(settings.validation, settings, None, EVAL_SPLITS), usable)[0]
+        _report_overlap(validation, "validation", train)
     else:
         train, validation = _parted(train, _for_validation(lots, settings.validation_share))
     return _finish(settings, train, _decided(validation, "validation"), _decided(held, "held-out"))
 
 
 def _read(
-    source: str, settings: DataSettings, splits: tuple[str, ...], usable: Usable[Row]
+    found: Iterator[Record], usable: Usable[Row], split_by: str | None = None
 ) -> tuple[list[Row], np.ndarray]:
     """The usable rows, and the lot of each."""
     rows: list[Row] = []
     lots, tally = [], Tally()
-    for record in records(source, settings, splits):
-        found = usable(record, tally)
-        if found:
+    for record in found:
+        if own := usable(record, tally):
             # A ranking's pairs share their replies, so they stay together.
-            lots += [_lot(_split_key(record, found[0], settings.split_by))] * len(found)
-            rows += found
+            lots += [_lot(_split_key(record, own[0], split_by))] * len(own)
+            rows += own
     tally.report()
     return rows, np.array(lots)
 
@@ -75,15 +76,17 @@ def _hold_out(settings: DataSettings, usable: Usable[Row]) -> tuple[list[Row], n
     """The rows that are not held out, their lots, and the rows that are."""
     if settings.train is None:
         raise UserError("The recipe has no data. Give it with --data.train=FILE.")
-    rows, lots = _read(settings.train, settings, _named(settings.train_split, TRAIN_SPLITS), usable)
+    rows, lots = _read(records(settings.train, settings, settings.train_split), usable, settings.split_by)
     if settings.eval is not None or settings.eval_split is not None:
-        source, splits = settings.eval or settings.train, _named(settings.eval_split, EVAL_SPLITS)
-        return rows, lots, _read(source, settings, splits, usable)[0]
+        held = records(settings.eval or settings.train, settings, settings.eval_split, EVAL_SPLITS)
+        return rows, lots, _read(held, usable)[0]
     is_held = lots < settings.held_out
+    if settings.held_out > 0 and not is_held.any():  # With few groups, none may fall below the share.
+        is_held = lots == lots.min()
     if len(rows) < MIN_ROWS_TO_HOLD_OUT or is_held.all():
         return rows, lots, []
-    train, held = _parted(rows, is_held)
-    return train, lots[~is_held], held
+    train, held_rows = _parted(rows, is_held)
+    return train, lots[~is_held], held_rows
 
 
 def _for_validation(lots: np.ndarray, share: float) -> np.ndarray:
@@ -114,14 +117,19 @@ def _finish(settings: DataSettings, train: list[Row], validation: list[Row], hel
             f"Using the first {settings.max_eval_rows:,} of {len(held):,} held-out rows (data.max_eval_rows)."
         )
         held = held[: settings.max_eval_rows]
-    marks = {mark for row in held for mark in _marks(row)}
-    met = {mark for rows in (train, validation) for row in rows for mark in _marks(row) if mark in marks}
-    if overlap := [row for row in held if not met.isdisjoint(_marks(row))]:
+    overlap = _report_overlap(held, "held-out", chain(train, validation))
+    return Splits(train, held, True, validation, overlap)
+
+
+def _report_overlap(rows: list[Row], name: str, others: Iterable[Row]) -> int:
+    marks = {mark for row in rows for mark in _marks(row)}
+    met = {mark for row in others for mark in _marks(row) if mark in marks}
+    if overlap := [row for row in rows if not met.isdisjoint(_marks(row))]:
         note(
-            f"{len(overlap):,} of {len(held):,} held-out rows overlap with training: their prompt or, "
-            f"without one, a reply is there too. That flatters the score. The first is {overlap[0].where}."
+            f"{len(overlap):,} of {len(rows):,} {name} rows overlap with training: their prompt or, without "
+            f"one, a reply is there too. That flatters the model. The first is {overlap[0].where}."
         )
-    return Splits(train, held, True, validation, len(overlap))
+    return len(overlap)
 
 
 def _marks(row: PromptRow | Pair) -> Iterator[tuple[str, ...]]:
@@ -145,10 +153,6 @@ def _lot(key: Any) -> float:
 def _parted(rows: list[Row], marked: np.ndarray) -> tuple[list[Row], list[Row]]:
     """The rows that are not marked, and those that are."""
     return [rows[at] for at in np.flatnonzero(~marked)], [rows[at] for at in np.flatnonzero(marked)]
-
-
-def _named(split: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
-    return usual if split is None else (split,)
 
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, default=str)

@@ -1,9 +1,7 @@
 """Models and tokenizers from a folder or the Hub. No remote code runs, and no pickle can run any."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
@@ -12,7 +10,6 @@ import transformers
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
-    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -20,8 +17,6 @@ from transformers import (
 
 from rlhf.errors import UserError
 from rlhf.recipe.paths import check_model_exists
-
-_HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
 @contextmanager
@@ -76,26 +71,6 @@ def load_model(
             "A policy must be a causal language model, and a reward a trained sequence classifier."
         )
     return model.to(device).eval()
-
-
-def load_classifier(name: str, device: torch.device) -> PreTrainedModel:
-    """A trained sequence classifier. A LoRA adapter's folder is merged into its base model."""
-    if Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists():
-        return load_model(AutoModelForSequenceClassification, name, device)
-    from peft import PeftConfig, PeftModel, load_peft_weights
-
-    heads = [cells for key, cells in load_peft_weights(name, "cpu").items() if _HEAD_WEIGHT.search(key)]
-    if not heads:
-        raise UserError(f"The adapter {name!r} holds no score head. Train it with peft's task type SEQ_CLS.")
-    base = str(PeftConfig.from_pretrained(name).base_model_name_or_path)
-    model = load_model(
-        AutoModelForSequenceClassification, base, device, new_head=True, num_labels=len(heads[0])
-    )
-    with quiet_transformers():
-        if (tokens := len(load_tokenizer(name))) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(tokens, mean_resizing=False)
-        model.config.get_text_config().pad_token_id = None  # The adapter's tokenizer knows it.
-        return PeftModel.from_pretrained(model, name).merge_and_unload().eval()
 
 
 def freeze_lower_layers(model: PreTrainedModel, share: float) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.data.record import look_up
-from rlhf.data.rows import Completion, as_messages
+from rlhf.data.rows import Completion, PromptRow, as_messages
 from rlhf.errors import UserError
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.reward.deadlines import EventLoop, call_within
@@ -25,8 +25,9 @@ CAP_WINDOW = 100
 class RewardFunction:
     """Called as `f(prompts=, completions=, completion_ids=, finished=, **columns)`, as in TRL."""
 
-    def __init__(self, settings: RewardSettings, columns: list[str]) -> None:
-        """`columns` names the data's other columns. A row that lacks one gives None."""
+    def __init__(self, settings: RewardSettings, rows: list[PromptRow]) -> None:
+        """It is offered every column that one of `rows` has. A row that lacks one gives None."""
+        columns = sorted({name for row in rows for name in row.columns})
         assert settings.function is not None
         given, self.settings, self.args = settings.function, settings, settings.args
         self.function = import_named(given, "reward function") if isinstance(given, str) else given
@@ -37,8 +38,8 @@ class RewardFunction:
                 self.function, self.args = self.function(**self.args), {}
         self._columns = {name: name for name in columns} | settings.columns
         for name in settings.columns.values():
-            if name not in columns and name.partition(".")[0] not in columns:
-                raise UserError(f"{self._subject} is given the column {name}, but the data has {columns}.")
+            if all(_cell(row.columns, name) is None for row in rows):
+                raise UserError(f"{self._subject} is given the column {name}, but no row has it.")
         self._check_signature(columns)
         is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
         self._loop = EventLoop() if is_async else None

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from rlhf.data.rows import Prompt, Reply, is_message
 from rlhf.errors import UserError
 from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import cast_parameters, context_length, load_classifier, load_tokenizer
+from rlhf.lm.loading import cast_parameters, context_length, load_model, load_tokenizer
+from rlhf.lm.lora import is_adapter_folder, load_merged_classifier
 from rlhf.lm.rendering import Fitted, Renderer
 from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import ChatSettings, Precision
@@ -46,9 +48,11 @@ class RewardModel:
         """From a model's or an adapter's folder, the folder of the run that trained it, or a Hub id."""
         name = str(Path(path, "model")) if Path(path, "model", "config.json").exists() else str(path)
         device = torch.device(device or default_device())
-        model, tokenizer = load_classifier(name, device), load_tokenizer(name)
-        if model.config.get_text_config().pad_token_id is None:
-            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        if is_adapter_folder(name):
+            model = load_merged_classifier(name, device)
+        else:
+            model = load_model(AutoModelForSequenceClassification, name, device)
+        tokenizer = load_tokenizer(name)
         saved = getattr(model.config, CONFIG_KEY, {})
         limit = context_length(model.config, tokenizer)
         renderer = Renderer(tokenizer, ChatSettings(**saved.get("chat", {})))

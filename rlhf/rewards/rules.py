@@ -9,7 +9,11 @@ from rlhf.data.rows import Reply, text_of
 _NUMBER = re.compile(
     r"(?:(?<![\w)])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)(?:/\d+)?"
 )
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+# With more lines after it, only a number follows the mark, since "#### Step 3" is a Markdown heading.
+_MARK = re.compile(
+    r"####(?= *[-−$]*[\d,.]+ *$|[^\n]*\s*\Z)(?![^\n]*\\boxed)([^\n]*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}",
+    re.MULTILINE,
+)
 
 
 def length(completion_ids: list[list[int]], target: int) -> list[float]:
@@ -39,16 +43,19 @@ def _matches(reply: str, right: str) -> bool:
     marked = _marked(reply)
     if not _NUMBER.fullmatch(right.removeprefix("$")):
         return (marked or reply).strip().rstrip(".").casefold() == right.rstrip(".").casefold()
-    numbers = _NUMBER.findall(reply)[-1:] if marked is None else _NUMBER.findall(marked)
-    # Several numbers behind the mark would be several guesses.
+    if marked is None:
+        numbers = _NUMBER.findall(reply)[-1:]
+    else:
+        marked = re.sub(r"\\text\{[^{}]*\}|\\(?=[$%])|\\[!, ]|\{(?=,\})|(?<=\{,)\}", "", marked)
+        # Several numbers would be several guesses, and \sqrt{2} is not 2.
+        numbers = [] if re.search(r"[\\^√π]", marked) else _NUMBER.findall(marked)
     return len(numbers) == 1 and _value(numbers[0]) == _value(right)
 
 
 def _marked(text: str) -> str | None:
-    """The rest of the line after the last ####, as in GSM8K, or else the last \\boxed{…}."""
-    if "####" in text:
-        return text.rpartition("####")[2].strip().partition("\n")[0].strip()
-    return next(reversed(_BOXED.findall(text)), None)
+    """What the last mark holds: the line after ####, as in GSM8K, or \\boxed{…}."""
+    marks = [found[1] if found[1] is not None else found[2] for found in _MARK.finditer(text)]
+    return marks[-1].strip() if marks else None
 
 
 def _value(number: str) -> Decimal | str:

@@ -55,8 +55,9 @@ class Prompts:
         return RenderedPrompt(row, fit.ids[0], number)
 
     def _fit(self, row: PromptRow) -> Fitted | None:
-        fits_judges = all(judge.renderer.replies(row.prompt, [""], room) for judge, room in self._rooms)
-        return self._renderer.prompt(row.prompt, self._limit) if fits_judges else None
+        own = self._renderer.prompt(row.prompt, self._limit)
+        fits = [own, *(judge.renderer.replies(row.prompt, [""], room) for judge, room in self._rooms)]
+        return own and Fitted(own.ids, any(fit and fit.shortened for fit in fits)) if all(fits) else None
 
 
 def _room_for_prompt(

@@ -96,6 +96,11 @@ def test_folders_and_hub_sets(tmp_path, shown, monkeypatch):
     for name in ("1.jsonl", "2.jsonl"):
         write_rows(tmp_path / name, ROWS[:1])
     assert shown(tmp_path)[0] == UNDERSTOOD
+    (tmp_path / "1.jsonl").rename(tmp_path / "train-0001.jsonl")
+    write_rows((tmp_path / "2.jsonl").rename(tmp_path / "pairs_test.jsonl"), ROWS * 2)
+    assert [len(shown(tmp_path, *flags)[0]) for flags in ([], ["--data.train_split=test"])] == [1, 4]
+    with pytest.raises(UserError, match=r"no split called test\. It has no splits"):
+        read_pairs(PairDataSettings(train=str(tmp_path / "train-0001.jsonl"), eval_split="test"))
 
     other = datasets.Dataset.from_list([ROWS[0] | {"prompt": "Other"}])
     both = datasets.DatasetDict(test=other, train=datasets.Dataset.from_list(ROWS))
@@ -257,6 +262,12 @@ def test_dialogues_are_split_at_the_turn_where_they_part():
 def test_prompt_layouts(cells, prompt):
     row = prompt_row(Record(cells | {"answer": 4}, "here", {}))
     assert row.prompt == prompt and row.columns["answer"] == 4
+
+
+def test_beside_a_prompt_replies_and_votes_are_just_columns():
+    others = {"response_a": "x", "ranked": True, "rejected": False, "Margin": "slight"}
+    row = prompt_row(Record({"prompt": "q"} | others, "here", {}))
+    assert (row.prompt, row.columns) == ("q", others)
 
 
 def test_a_string_prompt_is_remembered_as_one():

@@ -69,3 +69,8 @@ def test_a_group_that_fits_a_batch_is_never_split_and_each_epoch_is_whole(sizes,
     for batch in batches:
         assert 0 < len(batch) <= size
         assert all(len({batch.count(row) for row in group}) == 1 for group in groups if len(group) <= size)
+
+
+def test_with_few_topics_one_is_still_held_out(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", ROWS)
+    assert len(read_pairs(PairDataSettings(train=path, split_by="topic", held_out=1e-9)).eval) == 30

@@ -22,12 +22,16 @@ COMPLETIONS = [
 
 
 def call(function, **args):
-    return RewardFunction(RewardSettings(function=function, args=args), ["answer"]).start(COMPLETIONS)()
+    return RewardFunction(RewardSettings(function=function, args=args), [COMPLETIONS[0].row]).start(
+        COMPLETIONS
+    )()
 
 
 def mix(*rewards):
     settings = [RewardSettings(**reward) for reward in rewards]
-    functions = {at: RewardFunction(part, ["answer"]) for at, part in enumerate(settings) if part.function}
+    functions = {
+        at: RewardFunction(part, [COMPLETIONS[0].row]) for at, part in enumerate(settings) if part.function
+    }
     return RewardMix(settings, functions, "fp32", torch.device("cpu"))
 
 
@@ -104,9 +108,9 @@ def test_a_function_can_have_its_own_name_for_a_nested_column():
     settings = RewardSettings(
         function="rlhf.rewards:exact_answer", columns={"answer": "reward_model.ground_truth"}
     )
-    assert RewardFunction(settings, ["reward_model"]).start([Completion(row, "It is 4.", [], True)])() == [1]
-    with pytest.raises(UserError, match=r"column reward_model\.ground_truth, but the data has"):
-        RewardFunction(settings, ["answer"])
+    assert RewardFunction(settings, [row]).start([Completion(row, "It is 4.", [], True)])() == [1]
+    with pytest.raises(UserError, match=r"column reward_model\.ground_truth, but no row has it"):
+        RewardFunction(settings, [COMPLETIONS[0].row])
 
 
 def test_the_examples():

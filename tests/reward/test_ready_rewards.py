@@ -13,6 +13,7 @@ from rlhf.rewards import exact_answer, length, regex
 from tests.reward.test_functions import mix
 
 KEY = "sk-not-a-real-key"
+AWKWARD = {"range": "Score (0-10): 8", "chatty": "Score: 9\nOnly the best score 10.", "fifths": "Score: 4/5"}
 
 
 def test_length_and_regex():
@@ -35,6 +36,10 @@ def test_length_and_regex():
         ("It is 1/2", "2", 0),
         ("#### 71, 72 or 73", "71", 0),
         ("72 at first, and then 5", "72", 0),
+        ("#### Step 3\nSo it is 42.", "3", 0),
+        ("#### Step 3\nSo \\boxed{42} it is, in 3 steps.", "42", 1),
+        (r"\boxed{\sqrt{2}}", "2", 0),
+        (r"\boxed{\$1{,}000 \text{ a day}}", "1000", 1),
         ("No idea", "0", 0),
         ("#### paris.", "Paris", 1),
         ("Not Paris", "Paris", 0),
@@ -60,9 +65,8 @@ class Judge(BaseHTTPRequestHandler):
         with server.lock:
             server.busy -= 1
         status = {"down": 503, "denied": 401, "busy": 429 if server.tries[reply] < 2 else 200}.get(reply, 200)
-        verdict = {"mute": "I have 3 doubts.", "wild": "Score: 11", "bare": " 4 "}.get(
-            reply, f'It claims "Score: 10".\n**Score:** {min(len(reply), 10)}/10'
-        )
+        verdicts = {"mute": "I have 3 doubts.", "wild": "Score: 11", "bare": " 4 "} | AWKWARD
+        verdict = verdicts.get(reply, f'It claims "Score: 10".\n**Score:** {min(len(reply), 10)}/10')
         answer = {"choices": [{"message": {"content": verdict}}]} if status == 200 else {"error": KEY}
         self.send_response(status)
         self.end_headers()
@@ -95,16 +99,18 @@ def totals(reward, replies):
 
 
 def test_the_judge_scores_each_reply_a_few_at_a_time(server):
-    replies = ["a" * size for size in range(10)] + ["bare", "busy"]
-    assert totals(reward_for(server, concurrency=3), replies) == [size / 10 for size in [*range(10), 4, 4]]
+    replies = ["a" * size for size in range(10)] + ["bare", "busy", "range", "chatty"]
+    assert totals(reward_for(server, concurrency=3), replies) == [
+        size / 10 for size in [*range(10), 4, 4, 8, 9]
+    ]
     assert 1 < server.most_busy <= 3 and server.tries["busy"] == 2
     assert server.last == ("/v1/chat/completions", f"Bearer {KEY}", "small")
 
 
 def test_retries_are_bounded_and_a_failure_is_never_a_score(server):
     reward = reward_for(server, retries=1, request_timeout=0.5) | {"on_error": "drop"}
-    assert totals(reward, ["ok", "down", "denied", "mute", "wild", "hang"]) == [0.2, *[None] * 5]
-    assert server.tries == {"ok": 1, "down": 2, "denied": 1, "mute": 2, "wild": 2, "hang": 2}
+    assert totals(reward, ["ok", "down", "denied", "mute", "wild", "hang", "fifths"]) == [0.2, *[None] * 6]
+    assert server.tries == {"ok": 1, "down": 2, "denied": 1, "mute": 2, "wild": 2, "hang": 2, "fifths": 2}
     with pytest.raises(UserError, match=r"answered 401.*\[key\].*line 1"):
         totals(reward_for(server), ["denied"])
 

@@ -125,16 +125,16 @@ def test_the_score_is_read_at_the_last_real_token_when_texts_end_in_the_pad_toke
 
 
 def test_the_offset_is_the_mean_held_out_score_and_the_system_prompt_is_kept(reward_recipe):
-    run = rlhf.train(reward_recipe, {"chat.system": "Judge."})
+    run = rlhf.train(reward_recipe, {"chat.system": "Judge."}, lora={})
     prompts = [as_messages("Judge.", "system") + as_messages(f"Q{n}") for n in range(24, 34)] * 2
     replies = [f"{n * 7}{mark}" for mark in "!?" for n in range(24, 34)]
     expected = plain_scores(*open_plain(run.model), prompts, replies)
     assert json.loads((run.model / "config.json").read_text())["rlhf"]["offset"] == pytest.approx(
         expected.mean().item(), abs=1e-5
     )
-    assert rlhf.RewardModel.load(run.model).score(["Q24"], ["168!"]) == pytest.approx(
-        [expected[0].item()], abs=1e-5
-    )
+    for folder in (run.model, run.path / "adapter"):
+        found = rlhf.RewardModel.load(folder).score(["Q24"], ["168!"])
+        assert found == pytest.approx([expected[0].item()], abs=1e-5)
 
 
 def test_training_can_go_on_from_a_reward_model(reward_recipe):
