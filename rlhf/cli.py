@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from rlhf.errors import TrainingDiverged, UserError
+from rlhf.errors import RunFailed, Stopped, UserError
 from rlhf.terminal import printable
 
 
@@ -21,10 +21,14 @@ def build_parser() -> argparse.ArgumentParser:
     train = command(
         "train",
         "Run a recipe.",
-        "Any key of the recipe can follow, as in --steps=50 --optimizer.lr=1e-5 --rewards.0.weight=2.",
+        "Any key of the recipe can follow, as in --steps=50 --optimizer.lr=1e-5 --processes=2.",
     )
     train.add_argument("recipe", help="a YAML file, or a name from `rlhf recipes`")
     train.add_argument("--print_config", action="store_true", help="print the whole recipe and stop")
+    train.add_argument(
+        "--dry_run", action="store_true", help="check, show a row, estimate memory and disk, and stop"
+    )
+    train.add_argument("--from", dest="start_from", metavar="RUN", help="start from another run's checkpoint")
 
     command("recipes", "List the recipes that ship with the package.")
 
@@ -75,9 +79,11 @@ def main(words: list[str] | None = None) -> int:
         )  # Windows would write a redirected file in its own code page.
     try:
         import_module(f"rlhf.commands.{name}").run(**arguments)
-    except (UserError, TrainingDiverged) as error:
+    except (UserError, RunFailed) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except Stopped as stop:
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

@@ -8,8 +8,24 @@ class UserError(Exception):
     """A fault in the recipe, the data or the user's code. The message names the cause. Exit status 2."""
 
 
-class TrainingDiverged(Exception):
-    """The numbers stopped being finite. Exit status 1."""
+class RunFailed(Exception):
+    """The run cannot go on, for a cause that the message names, such as a full disk. Exit status 1."""
+
+
+class TrainingDiverged(RunFailed):
+    """The numbers stopped being finite."""
+
+
+class PeerLost(RunFailed):
+    """Another process has ended. The cause is its error, and not this one."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal asked the run to stop, and it has. The exit status is 128 and the signal's number."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

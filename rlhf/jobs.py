@@ -1,64 +1,106 @@
 """Training, from Python or the command line. All that can be checked is checked before torch loads."""
 
-import gc
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlhf.preparing import prepare
+from rlhf.errors import UserError
 from rlhf.recipe.loading import Source, load_recipe
+from rlhf.recipe.schema import LanguageRecipe, Recipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.runs.folder import Run
-from rlhf.runs.identity import run_identity
-from rlhf.terminal import is_main_process, note
+from rlhf.runs.group import check_launcher, join, launched_processes
+from rlhf.stage import Stage
+from rlhf.terminal import is_main_process, note, printable
 
 if TYPE_CHECKING:
     from rlhf.tasks.base import Trainer
 
 
 def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Run:
-    """Run a recipe and its stages, and return the finished run. A finished stage is left as it is."""
+    """Run a recipe and its stages, and return the finished run. It goes on from where it last stood."""
     whole = load_recipe(recipe, overrides, **keys)
-    plan = plan_stages(whole)
-    runs = [Run(Path(str(stage.output))) for stage in plan]
-    # Folders record recipes as written, with `stage:NAME`, so that recipe.yaml repeats the run anywhere.
-    written = [*plan[:-1], whole]
+    check_launcher(whole)
+    if (whole.processes or 1) > launched_processes():
+        from rlhf.runs.launching import launch
 
-    made_here = {str(run.model) for run in runs[:-1]}
-    builders = [prepare(stage, made_here) for stage in plan]
-    identities = [run_identity(stage) for stage in [*whole.stages.values(), whole]]
-    for run, identity in reversed(list(zip(runs, identities, strict=True))):
-        run.check_usable(identity)
-    if runs[-1].finished:
-        note(f"{runs[-1].path} is finished, and is left as it is.")
-        return runs[-1]
-
-    from rlhf.core.distributed import wait_for_all
-    from rlhf.tasks.running import run_to_end
-
-    def begin(place: int) -> None:
-        wait_for_all()  # Until every process has looked at the folder as it was.
-        if is_main_process():
-            runs[place].begin(written[place], identities[place])
-
-    for place, (stage, run, build) in enumerate(zip(plan, runs, builders, strict=True)):
-        title = f"Stage {place + 1} of {len(plan)}: " if whole.stages else ""
-        if run.finished:
-            note(f"{title}{run.path} is finished.")
-            continue
-        note(title + stage.title)
-        if run.has_steps:
-            note(f"{run.path} holds an unfinished attempt, which starts again from step 0.")
-        stage_trainer = build()
-        for claimed in dict.fromkeys([len(plan) - 1, place]):
-            begin(claimed)
-        run_to_end(stage_trainer, stage, run)
-        del stage_trainer
-        gc.collect()  # The next stage needs the memory.
-    return runs[-1]
+        launch(partial(_train_here, whole), whole.processes or 1)
+    else:
+        join()
+        _train_here(whole)
+    return Run(Path(str(whole.output)))
 
 
 def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> "Trainer":
     """A trainer to drive from your own loop. It writes nothing until you call `save`."""
-    stage = plan_stages(load_recipe(recipe, overrides, **keys))[-1]
-    return prepare(stage, set())()
+    whole = load_recipe(recipe, overrides, **keys)
+    check_launcher(whole)
+    if (whole.processes or 1) > launched_processes():
+        raise UserError("processes: to run your own loop on several, start your script with torchrun.")
+    join()
+    stage = Stage(plan_stages(whole)[-1], whole, made_here=())
+    stage.check_source()
+    return stage.new_trainer()
+
+
+def dry_run(whole: Recipe) -> None:
+    """Check everything that needs no weights, and print what each stage would do. It writes nothing."""
+    check_launcher(whole)
+    stages = _checked_stages(whole)
+    unmade: dict[str, LanguageRecipe] = {}
+    for stage in stages if is_main_process() else ():
+        if stages[-1].is_done or stage.is_done:
+            print(printable(f"{stage.run.path} is finished.\n"))
+            continue
+        print(printable(f"{stage.recipe.title}. {stage.describe_start()}\n"))
+        stage.prepared.preview(unmade)
+        if isinstance(stage.recipe, LanguageRecipe):
+            unmade[str(stage.run.model)] = stage.recipe
+
+
+def _checked_stages(whole: Recipe) -> list[Stage]:
+    plan = plan_stages(whole)
+    made_here = {str(Run(Path(str(stage.output))).model) for stage in plan[:-1]}
+    written = [*whole.stages.values(), whole]
+    stages = [Stage(*forms, made_here) for forms in zip(plan, written, strict=True)]
+    for stage in reversed(stages):
+        if not stage.is_done:
+            stage.check_source()
+    return stages
+
+
+def _train_here(whole: Recipe) -> None:
+    stages = _checked_stages(whole)
+    last = stages[-1]
+    if last.is_done:
+        note(f"{last.run.path} is finished, and is left as it is.")
+        return
+    with last.run.locked() if is_main_process() else nullcontext():
+        from rlhf.core.distributed import gather
+        from rlhf.tasks.failures import explained_failures
+
+        with explained_failures():
+            for place, stage in enumerate(stages):
+                title = f"Stage {place + 1} of {len(stages)}: " if whole.stages else ""
+                _take_over_stage(stage, last)
+                # Asked again under the lock, and answered by one process for all.
+                if gather([is_main_process() and stage.is_done])[0]:
+                    note(f"{title}{stage.run.path} is finished.")
+                else:
+                    note(title + stage.recipe.title)
+                    stage.train(last)
+
+
+def _take_over_stage(stage: Stage, last: Stage) -> None:
+    """With `--from`, a stage that the other run has finished with the same keys is copied."""
+    if last.source is None or stage is last:
+        return
+    from rlhf.core.distributed import gather
+
+    theirs = Run(last.source.path / "stages" / stage.run.path.name)
+    if gather([theirs.finished and not stage.run.exists and not theirs.changes(stage.identity)])[0]:
+        last.claim()
+        if is_main_process():
+            stage.run.copy_result(theirs)

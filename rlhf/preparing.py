@@ -1,9 +1,8 @@
 """Checking a stage's inputs before any model loads. Each trainer is imported only when it is needed."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlhf.core.presets import OwnPart
 from rlhf.data.splits import read_pairs, read_prompts
@@ -13,24 +12,29 @@ from rlhf.recipe.paths import check_model_exists, is_template_source
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe
 from rlhf.recipe.unused import unused_keys
 from rlhf.reward.functions import RewardFunction
+from rlhf.runs.group import launched_processes
+from rlhf.runs.model_card import run_length
 from rlhf.terminal import note
 
 if TYPE_CHECKING:
     from rlhf.core.algorithms import Algorithm
     from rlhf.tasks.base import Trainer
 
-Builder = Callable[[], "Trainer"]
+
+class Prepared(NamedTuple):
+    build: Callable[[], "Trainer"]
+    preview: Callable[[Mapping[str, LanguageRecipe]], None]
+    """Prints a dry run. It takes the stage that will make each model that does not exist yet."""
 
 
-def prepare(recipe: Recipe, made_here: set[str]) -> Builder:
+def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     """Read the data and import the user's code. `made_here` names models that earlier stages will make."""
     if unused := unused_keys(recipe):
         note(f"This algorithm does not read {', '.join(unused)}.")
     if not isinstance(recipe, LanguageRecipe):
         trainer = _control_trainer(recipe)
-        return lambda: trainer
-    rewards = recipe.rewards if isinstance(recipe, PolicyRecipe) else []
-    for model in [recipe.model, *(name for reward in rewards for name in reward.models)]:
+        return Prepared(lambda: trainer, lambda _: print(f"{run_length(recipe, trainer.steps)}.\n"))
+    for model in [recipe.model, *(recipe.reward_models if isinstance(recipe, PolicyRecipe) else [])]:
         if model not in made_here:
             check_model_exists(model)
     template = recipe.chat.template
@@ -42,7 +46,7 @@ def prepare(recipe: Recipe, made_here: set[str]) -> Builder:
     return _prepare_reward(recipe)
 
 
-def _prepare_reward(recipe: RewardRecipe) -> Builder:
+def _prepare_reward(recipe: RewardRecipe) -> Prepared:
     pairs = read_pairs(recipe.data)
 
     def build() -> "Trainer":
@@ -50,10 +54,15 @@ def _prepare_reward(recipe: RewardRecipe) -> Builder:
 
         return RewardTrainer(recipe, pairs)
 
-    return build
+    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+        from rlhf.tasks.dry_run import preview_reward
+
+        preview_reward(recipe, pairs, unmade)
+
+    return Prepared(build, preview)
 
 
-def _prepare_policy(recipe: PolicyRecipe) -> Builder:
+def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
     prompts = read_prompts(recipe.data)
     functions = {
         place: RewardFunction(reward, prompts.train + prompts.eval)
@@ -69,7 +78,12 @@ def _prepare_policy(recipe: PolicyRecipe) -> Builder:
 
         return PolicyTrainer(recipe, prompts, functions, algorithm or _algorithm(recipe))
 
-    return build
+    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+        from rlhf.tasks.dry_run import preview_policy
+
+        preview_policy(recipe, prompts, unmade, (algorithm or _algorithm(recipe)).estimator.uses_critic)
+
+    return Prepared(build, preview)
 
 
 def _control_trainer(recipe: Recipe) -> "Trainer":
@@ -77,8 +91,10 @@ def _control_trainer(recipe: Recipe) -> "Trainer":
     from rlhf.control.making import find_spec
 
     assert isinstance(recipe, OnPolicyRecipe | OffPolicyRecipe | CompatibleRecipe)
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError("task: control runs in one process. Start it with plain `rlhf train`.")
+    if not isinstance(recipe, OnPolicyRecipe) and (recipe.processes or launched_processes()) > 1:
+        raise UserError(
+            f"{recipe.algorithm.name} runs in one process. Only on-policy algorithms take several."
+        )
     spec = find_spec(recipe.env)
     if isinstance(recipe, OnPolicyRecipe):
         from rlhf.tasks.control_on_policy import OnPolicyTrainer

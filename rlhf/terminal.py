@@ -26,9 +26,11 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def note(text: str) -> None:
-    if is_main_process():
-        print(printable(text), file=sys.stderr, flush=True)
+def note(text: str, on_any_process: bool = False) -> None:
+    """Only the first process speaks, unless what happened is this one's own."""
+    if is_main_process() or on_any_process:
+        prefix = "" if is_main_process() else f"Process {os.environ['RANK']}: "
+        print(prefix + printable(text), file=sys.stderr, flush=True)
 
 
 def print_json(line: dict[str, Any]) -> None:

@@ -142,10 +142,10 @@ def test_a_models_text_is_neither_markup_nor_an_escape_sequence(capsys):
 
 
 def test_without_a_terminal_progress_is_plain_lines(capsys):
-    with progress(steps=100) as show:
+    with progress(done=0, steps=100) as show:
         show({"step": 1, "seconds": 2.0, "tokens": 3000, "reward": 0.5, "reference_kl": 1.25})
     assert capsys.readouterr().err == "step 1/100  reward +0.50  KL 1.25  1,500 tok/s  0:03:18 left\n"
-    with progress(steps=100_000) as show:
+    with progress(done=0, steps=100_000) as show:
         show({"step": 1000, "seconds": 0.5, "return": -12.34})
     assert capsys.readouterr().err == "step 1000/100000  return -12.3  2,000 steps/s  0:00:50 left\n"
 

@@ -28,8 +28,8 @@ class ActorCritic(nn.Module):
         )
         self.critic = MLP([*sizes, 1], policy.config.activation) if critic else None
 
-    def split(self, rollout: Rollout) -> list[Tensor]:
-        return [torch.arange(len(rollout))]
+    def split(self, rollout: Rollout, needs: Needs) -> list[Tensor]:
+        return [torch.arange(len(rollout))] if len(rollout) else []
 
     def mark_old(self) -> None:
         """`Rollout.distribution` is all that the old policy needs."""

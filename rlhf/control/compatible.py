@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.control.policy import ControlPolicy
 from rlhf.control.replay import Transitions
-from rlhf.core.weights import Weights, clip_norm
+from rlhf.core.weights import Weights, clip, norm
 from rlhf.recipe.control import CompatibleSettings, ControlOptimizerSettings
 
 
@@ -31,6 +31,8 @@ class Jacobian:
 
 
 class CompatibleLearner:
+    KEPT = ("w", "value_weights")
+
     def __init__(
         self,
         policy: ControlPolicy,
@@ -42,7 +44,7 @@ class CompatibleLearner:
         self.policy, self.value, self.settings, self.optimizer = policy, value, settings, optimizer
         self.theta: list[Tensor] = [*policy.parameters()]
         self.w = [torch.zeros_like(part) for part in self.theta]
-        self.value_weights = Weights([(value.parameters(), optimizer.critic_peak_lr)], optimizer)
+        self.value_weights = Weights([(dict(value.named_parameters()), optimizer.critic_peak_lr)], optimizer)
 
     def update(
         self, batch: Transitions, rate: float, progress: float, random: torch.Generator
@@ -61,7 +63,7 @@ class CompatibleLearner:
 
         step = jacobian.back(slope) if self.settings.actor_step == "plain" else [w.clone() for w in self.w]
         self._move_w(jacobian, offsets, td_errors.detach())
-        grad_norm = clip_norm(step, self.optimizer.max_grad_norm)
+        clip(step, grad_norm := norm(step), self.optimizer.max_grad_norm)
         with torch.no_grad():
             torch._foreach_add_(self.theta, step, alpha=rate * self.optimizer.lr)
         return {"value_loss": loss.item(), "grad_norm": grad_norm}

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rlhf.control.spreading import SpreadEnvs
+from rlhf.core.distributed import process_count
 from rlhf.errors import UserError
 from rlhf.recipe.control import ControlRecipe
 from rlhf.user_code import blamed_on, import_home
@@ -37,6 +39,11 @@ def time_limit(spec: EnvSpec, recipe: ControlRecipe) -> int | None:
 
 def make_envs(spec: EnvSpec, recipe: ControlRecipe, count: int, one_episode: bool) -> VectorEnv:
     """A copy whose episode has ended spends its next step on the reset."""
+    make = partial(_make_vector, spec, recipe, one_episode)
+    return make(count) if process_count() == 1 else SpreadEnvs(make, count, not spec.vector_entry_point)
+
+
+def _make_vector(spec: EnvSpec, recipe: ControlRecipe, one_episode: bool, count: int) -> VectorEnv:
     limit = time_limit(spec, recipe) or DEFAULT_TIME_LIMIT
     arguments: dict[str, Any] = recipe.env_args | {"max_episode_steps": limit}
     with blamed_on(f"Making the environment {spec.id}"):

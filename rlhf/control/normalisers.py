@@ -11,6 +11,7 @@ _PRIOR = 1e-20
 
 
 class ObservationNormaliser(nn.Module):
+    KEPT = ("_seen", "mean", "scale")
     mean: Tensor
     scale: Tensor
 
@@ -36,6 +37,8 @@ class ObservationNormaliser(nn.Module):
 
 class RewardNormaliser:
     """It only scales, since a shift or a clip would change which policy is best."""
+
+    KEPT = ("_seen",)
 
     def __init__(self, envs: int, gamma: float, active: bool) -> None:
         self.active, self._gamma = active, gamma

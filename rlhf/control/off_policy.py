@@ -33,6 +33,8 @@ class Temperature:
 
 
 class OffPolicyLearner:
+    KEPT = ("policy_weights", "critic_weights", "target_policy", "target_critics", "updates")
+
     def __init__(
         self,
         policy: ControlPolicy,
@@ -45,18 +47,20 @@ class OffPolicyLearner:
         self.target_critics = copy.deepcopy(critics).requires_grad_(False)
         self._followed: list[Tensor] = [*critics.parameters()]
         self._targets: list[Tensor] = [*self.target_critics.parameters()]
-        self._trained = list(policy.parameters())
+        trained = dict(policy.named_parameters())
         self.temperature = None
         if settings.stochastic:
             self.temperature = Temperature(settings.temperature, policy.config.actions.size)
-            self._trained += [self.temperature.log] if self.temperature.log.requires_grad else []
+            trained["temperature"] = self.temperature.log
             self.target_policy = policy
         else:
             self.target_policy = copy.deepcopy(policy).requires_grad_(False)
             self._followed += policy.parameters()
             self._targets += self.target_policy.parameters()
-        self.policy_weights = Weights([(self._trained, optimizer.lr)], optimizer)
-        self.critic_weights = Weights([(critics.parameters(), optimizer.critic_peak_lr)], optimizer)
+        self.policy_weights = Weights([(trained, optimizer.lr)], optimizer)
+        self.critic_weights = Weights(
+            [(dict(critics.named_parameters()), optimizer.critic_peak_lr)], optimizer
+        )
 
     def update(
         self, batch: Transitions, rate: float, progress: float, random: torch.Generator
@@ -98,7 +102,7 @@ class OffPolicyLearner:
             entropy = -log_prob.mean()
             metrics |= {"entropy": entropy.item(), "temperature": alpha}
             loss = loss + self.temperature.loss(entropy)
-        loss.backward(inputs=self._trained)
+        loss.backward(inputs=list(self.policy_weights.learning.values()))
         self.policy_weights.step()
         return metrics
 

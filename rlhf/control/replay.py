@@ -1,6 +1,6 @@
 """The replay buffer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,3 +43,13 @@ class ReplayBuffer:
         rows = self._rows.index_select(0, torch.randint(len(self), (size,), generator=random))
         before, actions, rewards, after, goes_on = rows.split(self._widths, dim=1)
         return Transitions(before, actions, rewards[:, 0], after, goes_on[:, 0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._rows[: len(self)].clone(), "added": self.added}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        rows, self.added = state["rows"], state["added"]
+        if len(rows) != len(self):  # The capacity has changed.
+            rows = rows.roll(-self.added, dims=0)[-len(self._rows) :]
+            self.added = len(rows)
+        self._rows[: len(rows)] = rows

@@ -11,16 +11,16 @@ class Adam:
     """torch's fused step. Its `Optimizer` class imports the compiler, which outlasts a small control run."""
 
     def __init__(self, tensors: list[Tensor], peak_lr: float, settings: OptimizerSettings) -> None:
-        self.tensors, self.peak_lr, self.settings = tensors, peak_lr, settings
+        self.peak_lr, self.settings = peak_lr, settings
         self.means = [torch.zeros_like(tensor) for tensor in tensors]
         self.squares = [torch.zeros_like(tensor) for tensor in tensors]
         self.counts = [tensor.new_zeros(()) for tensor in tensors]
 
-    def step(self, gradients: list[Tensor], rate: float) -> None:
+    def step(self, tensors: list[Tensor], gradients: list[Tensor], rate: float) -> None:
         """`rate` is a share of the peak."""
         beta1, beta2 = self.settings.betas
         adamw(
-            self.tensors,
+            tensors,
             gradients,
             self.means,
             self.squares,

@@ -42,6 +42,7 @@ class Leash:
     """In steps."""
     in_loss: bool = False
     """Whether the learner uses `loss` in place of `charge`."""
+    KEPT = ("coefficient",)
 
     def charge(self, rollout: Rollout) -> Rollout:
         """Each action's reward loses β·log(π/π_ref)."""

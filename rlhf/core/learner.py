@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.core.algorithms import Algorithm
+from rlhf.core.budget import Budget
 from rlhf.core.distributed import gather, total
 from rlhf.core.kl import Leash
 from rlhf.core.objectives import Terms, probability_ratio, value_loss
@@ -20,9 +21,16 @@ from rlhf.core.weights import Weights
 
 class Learner:
     def __init__(
-        self, policy: Policy, weights: Weights, algorithm: Algorithm, leash: Leash | None = None
+        self,
+        policy: Policy,
+        weights: Weights,
+        algorithm: Algorithm,
+        leash: Leash | None = None,
+        budget: Budget | None = None,
     ) -> None:
+        """`budget` is the one that the policy splits by, if it has one."""
         self.policy, self.weights, self.leash = policy, weights, leash
+        self._retrying = (budget or Budget(0)).retrying
         self.estimator, self.objective = algorithm.estimator, algorithm.objective
         self.settings = algorithm.settings
         self.needs = Needs(
@@ -39,15 +47,14 @@ class Learner:
         assert rollout.advantages is not None
         self.weights.damping = self.objective.damping(variance(rollout.advantages, rollout.action_weights))
 
-        if self.needs.kl_to_old:
-            self.policy.mark_old()
-        else:
+        if not self.needs.kl_to_old:
             rollout.distribution = None  # It is large, and each micro-batch would copy it.
+        else:
+            self.policy.mark_old()
+            rollout.log_prob = None if rollout.distribution is None else rollout.log_prob
         # With one minibatch, the first epoch's own forward pass is the old policy's.
         if rollout.log_prob is None and self.settings.minibatches > 1:
-            with torch.no_grad():
-                for rows in self.policy.split(rollout):
-                    self._forward_as_old(rollout[rows], Needs(kl_to_old=self.needs.kl_to_old), rollout, rows)
+            self._retrying(lambda: self._keep_as_old(rollout))
 
         updates = [self._gradient_step(rollout, rows) for rows in self._minibatches(rollout, random)]
         metrics = mean_metrics(updates)
@@ -84,20 +91,26 @@ class Learner:
         at_old_policy = rollout.log_prob is None
         minibatch = rollout[rows]
         shares = loss_shares(minibatch, self.settings.aggregate)
-        sums: dict[str, Tensor | float] = defaultdict(float)
-        for part in self.policy.split(minibatch):
-            batch = minibatch[part]
-            if at_old_policy:
-                outputs = self._forward_as_old(batch, self.needs, rollout, rows[part])
-            else:
-                outputs = self.policy(batch, self.needs)
-            terms, share = self._terms(outputs, batch), shares[part]
-            weighted(terms["loss"], share).sum().backward()
-            for name, term in terms.items():
-                sums[name] += weighted(term.detach(), share).sum()
+
+        def backward() -> dict[str, Tensor | float]:
+            self.weights.clear_gradients()
+            sums: dict[str, Tensor | float] = defaultdict(float)
+            for part in self.policy.split(minibatch, self.needs):
+                batch = minibatch[part]
+                if at_old_policy:
+                    outputs = self._forward_as_old(batch, self.needs, rollout, rows[part])
+                else:
+                    outputs = self.policy(batch, self.needs)
+                terms, share = self._terms(outputs, batch), shares[part]
+                weighted(terms["loss"], share).sum().backward()
+                for name, term in terms.items():
+                    sums[name] += weighted(term.detach(), share).sum()
+            return sums
 
         metrics: dict[str, float] = defaultdict(float)
-        for name, amount in gather([(name, float(value)) for name, value in sums.items()]):
+        for name, amount in gather(
+            [(name, float(value)) for name, value in self._retrying(backward).items()]
+        ):
             metrics[name] += amount
         grad_norm = self.weights.step()
         if grad_norm is None:
@@ -119,6 +132,12 @@ class Learner:
         ratio = ratio.detach()
         return terms | {"loss": loss, "approx_kl": ratio - 1 - ratio.log()}
 
+    @torch.no_grad()
+    def _keep_as_old(self, rollout: Rollout) -> None:
+        needs = Needs(kl_to_old=self.needs.kl_to_old)
+        for rows in self.policy.split(rollout, needs):
+            self._forward_as_old(rollout[rows], needs, rollout, rows)
+
     def _forward_as_old(self, batch: Rollout, needs: Needs, whole: Rollout, rows: Tensor) -> Outputs:
         """A forward pass before any update. `batch` is `whole[rows]`, and both keep it as the old policy."""
         wants_kl = needs.kl_to_old is not None
@@ -134,11 +153,15 @@ class Learner:
     def _kl_to_old(self, rollout: Rollout) -> float:
         """The mean KL between the updated policy and the one that collected the rollout."""
         kept = rollout[rollout.weights.nonzero()[:, 0]]
-        kl = torch.zeros_like(kept.rewards)
-        for rows in self.policy.split(kept):
-            outputs = self.policy(kept[rows], Needs(kl_to_old=self.needs.kl_to_old))
-            assert outputs.kl_to_old is not None
-            kl[rows] = outputs.kl_to_old
+        kl, needs = torch.zeros_like(kept.rewards), Needs(kl_to_old=self.needs.kl_to_old)
+
+        def measure() -> None:
+            for rows in self.policy.split(kept, needs):
+                outputs = self.policy(kept[rows], needs)
+                assert outputs.kl_to_old is not None
+                kl[rows] = outputs.kl_to_old
+
+        self._retrying(measure)
         return float(mean(kl, kept.action_weights))
 
 

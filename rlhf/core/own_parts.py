@@ -16,6 +16,8 @@ from rlhf.user_code import blamed_on, import_named
 
 
 class OwnEstimator(Estimator):
+    KEPT = ("own",)
+
     def __init__(self, settings: OwnPart) -> None:
         self.own, self.name = _build(settings, "estimator", Estimator)
         self.uses_critic, self.whole_episodes = self.own.uses_critic, self.own.whole_episodes
@@ -37,6 +39,8 @@ class OwnEstimator(Estimator):
 
 
 class OwnObjective(Objective):
+    KEPT = ("own",)
+
     def __init__(self, settings: OwnPart) -> None:
         self.own, self.name = _build(settings, "objective", Objective)
         self.kl_to_old = self.own.kl_to_old

@@ -1,5 +1,6 @@
 """All that the learner knows about a policy."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -36,8 +37,8 @@ class Policy(Protocol):
     memoryless: bool
     """Whether a step's outputs need nothing from earlier steps. Minibatches then mix all rows' steps."""
 
-    def split(self, rollout: Rollout) -> list[Tensor]:
-        """The row indices of micro-batches that each fit in memory."""
+    def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:
+        """The row indices of micro-batches that fit in memory. The caller gives each one such pass."""
 
     def mark_old(self) -> None:
         """Keep whatever `kl_to_old` needs of the present weights, beside `Rollout.distribution`."""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.core.distributed import gather, process_index
+
 _BY_STEP = (
     *("action_mask", "rewards", "ends", "bootstrap", "values", "advantages", "returns"),
     *("sampler_log_prob", "reference_log_prob", "log_prob"),
@@ -72,7 +74,7 @@ class Rollout:
         return replace(
             self,
             **cells,
-            places=torch.arange(len(rows)),
+            places=sum(gather([len(rows)])[: process_index()]) + torch.arange(len(rows)),
             prompt_ids=self.prompt_ids[rows],
             weights=weights[rows, steps],
             lengths=torch.ones_like(rows),

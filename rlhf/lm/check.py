@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.core.budget import Budget
 from rlhf.errors import UserError
 from rlhf.lm.language_model import Episodes, LanguageModel
 from rlhf.lm.packing import Ids
@@ -64,7 +65,9 @@ def choose_paths(model: LanguageModel, longest: int) -> None:
 
 def _decode_mismatch(model: LanguageModel, probes: list[Ids]) -> str | None:
     try:
-        replies = DecodeLoop(model, [], 512).sample(probes, random_streams([0], range(len(probes)), _DECODED))
+        replies = DecodeLoop(model, [], Budget(512)).sample(
+            probes, random_streams([0], range(len(probes)), _DECODED)
+        )
     except Exception as error:
         return _failure(error)
     states, _ = model(Episodes(probes, replies.ids))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from rlhf.core.distributed import own_share
+from rlhf.core.distributed import gather, process_count, share_by_cost
 from rlhf.core.rollout import Rollout
 from rlhf.data.rows import Completion, PromptRow, Score
 from rlhf.lm.language_model import Episodes, LanguageModel, spread
@@ -14,6 +15,7 @@ from rlhf.lm.packing import Ids
 from rlhf.lm.policy import TokenPolicy
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import Replies, Sampler, random_streams
+from rlhf.lm.trunk import Trunk
 from rlhf.recipe.schema import GenerationSettings
 
 
@@ -39,14 +41,19 @@ class Collector:
         self, batch: Sequence[RenderedPrompt], seed: Sequence[int]
     ) -> tuple[Rollout, list[tuple[Completion, Score]]]:
         """This process's share of `batch`, which lists the prompts of all processes."""
-        places = own_share(len(batch))
+        prompt_costs = _prompt_costs(batch)
+        places = share_by_cost([cost + self.settings.max_new_tokens for cost in prompt_costs])
+        replies, values = self._sample([batch[place].ids for place in places], seed, places)
+        # In fp32 the decode loop and the learner agree to rounding, which saves the learner a pass.
+        agrees = replies.states is not None and replies.states.dtype == torch.float32
+        if process_count() > 1:
+            places, replies, values = _shared_by_length(prompt_costs, replies, values)
         prompts = [batch[place] for place in places]
         prompt_ids = [prompt.ids for prompt in prompts]
-        replies = self.sampler.sample(prompt_ids, random_streams(seed, places, self.settings.max_new_tokens))
         texts = map(self.renderer.decode_reply, prompt_ids, replies.without_stops)
         rows = [prompt.row for prompt in prompts]
         completions = list(map(Completion, rows, texts, replies.ids, replies.finished))
-        scores = self.reward(completions) if completions else []
+        scores = self.reward(completions)
 
         episodes = Episodes(prompt_ids, replies.ids)
         device = replies.log_prob.device
@@ -64,15 +71,28 @@ class Collector:
             rewards=rewards.to(device)[:, None] * ends,
             ends=ends,
             bootstrap=torch.zeros_like(replies.log_prob),  # A reply that was cut off is terminal too.
-            values=self._values(episodes, replies, mask),
+            values=self._values(episodes, mask) if values is None else values,
             sampler_log_prob=replies.log_prob,
         )
         if self.reference is not None:
-            rollout.reference_log_prob = self._by_micro_batch(self.reference.log_prob, episodes, mask)
-        if replies.states is not None and replies.states.dtype == torch.float32:
-            # In fp32 the decode loop and the learner agree to rounding, which saves the learner a pass.
+            reference = self.reference
+            rollout.reference_log_prob = self._by_micro_batch(
+                reference.log_prob, reference.trunk, episodes, mask
+            )
+        if agrees:
             rollout.log_prob, rollout.distribution = replies.log_prob, replies.states
         return rollout, list(zip(completions, scores, strict=True))
+
+    def _sample(
+        self, prompts: list[Ids], seed: Sequence[int], places: range
+    ) -> tuple[Replies, Tensor | None]:
+        """The replies and, if a shared critic can read the sampler's states, values [batch, time]."""
+        uniforms = random_streams(seed, places, self.settings.max_new_tokens)
+        replies = self.policy.budget.retrying(lambda: self.sampler.sample(prompts, uniforms))
+        critic, states = self.policy.critic, replies.states
+        if critic is None or critic.trunk is not None or states is None:
+            return replies, None
+        return replies, self.policy.model.trunk.passes.run(lambda: critic.read(states))
 
     def _apply_truncation_rule(self, scores: list[Score], finished: list[bool]) -> tuple[Tensor, Tensor]:
         """Each row's reward and weight, both [batch]."""
@@ -85,22 +105,51 @@ class Collector:
             weights[cut_off] = 0
         return rewards, weights
 
-    def _values(self, episodes: Episodes, replies: Replies, mask: Tensor) -> Tensor | None:
-        """[batch, time] A shared critic reads the states that sampling kept."""
+    def _values(self, episodes: Episodes, mask: Tensor) -> Tensor | None:
+        """[batch, time]"""
         critic, trunk = self.policy.critic, self.policy.model.trunk
         if critic is None:
             return None
-        if critic.trunk is not None:
-            return self._by_micro_batch(lambda part: critic(part, None), episodes, mask)
-        if replies.states is None:
-            return self._by_micro_batch(lambda part: critic(part, trunk(*part.contexts())), episodes, mask)
-        return spread(critic(episodes, replies.states[mask]), mask)
+        trunk = critic.trunk or trunk
+        return self._by_micro_batch(lambda part: critic.read(trunk(*part.contexts())), trunk, episodes, mask)
 
     def _by_micro_batch(
-        self, by_action: Callable[[Episodes], Tensor], episodes: Episodes, mask: Tensor
+        self, by_action: Callable[[Episodes], Tensor], trunk: Trunk, episodes: Episodes, mask: Tensor
     ) -> Tensor:
-        """[batch, time] from a function that gives [actions]."""
-        result = torch.zeros_like(mask, dtype=torch.float32)
-        for rows in episodes.split(self.policy.token_budget, self.policy.model.trunk):
-            result[rows] = spread(by_action(episodes[rows]), mask[rows])
+        """[batch, time] from a function that runs `trunk` and gives [actions]."""
+        budget, result = self.policy.budget, torch.zeros_like(mask, dtype=torch.float32)
+
+        def run(part: Episodes) -> Tensor:
+            return trunk.passes.run(lambda: by_action(part))
+
+        def fill() -> None:
+            for rows in episodes.split(budget.tokens, trunk, idle=run):
+                result[rows] = spread(run(episodes[rows]), mask[rows])
+
+        budget.retrying(fill)
         return result
+
+
+def _prompt_costs(batch: Sequence[RenderedPrompt]) -> list[int]:
+    """In tokens. A group's prompt is computed once."""
+    return [
+        len(prompt.ids) * (at == 0 or prompt.number != batch[at - 1].number)
+        for at, prompt in enumerate(batch)
+    ]
+
+
+def _shared_by_length(
+    prompt_costs: list[int], replies: Replies, values: Tensor | None
+) -> tuple[range, Replies, Tensor | None]:
+    """All processes' replies, dealt again by their real lengths. The states are too large to send."""
+    own = (replies.ids, replies.finished, replies.log_prob.cpu(), None if values is None else values.cpu())
+    by_process = list(zip(*gather([own]), strict=True))
+    ids, finished = (list(chain(*shares)) for shares in by_process[:2])
+    places = share_by_cost([cost + len(reply) for cost, reply in zip(prompt_costs, ids, strict=True)])
+    rows = slice(places.start, places.stop)
+
+    def pick(shares: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat(shares)[rows].to(replies.log_prob.device)
+
+    dealt = Replies(ids[rows], finished[rows], pick(by_process[2]), states=None)
+    return places, dealt, None if values is None else pick(by_process[3])

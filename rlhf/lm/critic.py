@@ -1,12 +1,10 @@
 """Value functions for tokens."""
 
-import copy
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.lm.language_model import Episodes, LanguageModel
+from rlhf.lm.language_model import Episodes
 from rlhf.lm.trunk import Trunk
 
 
@@ -20,14 +18,10 @@ class Critic(nn.Module):
         self.weight = nn.Parameter(weight.detach().float().clone())
         self.bias = nn.Parameter(torch.full((1,), bias, device=weight.device))
 
-    @classmethod
-    def from_policy(cls, model: LanguageModel, separate: bool) -> "Critic":
-        """Starts at 0 everywhere, so that a new head adds no noise to the first advantages."""
-        weight = torch.zeros_like(model.model.get_output_embeddings().weight[:1])
-        return cls(weight, trunk=copy.deepcopy(model.trunk) if separate else None)
+    def forward(self, episodes: Episodes, policy_states: Tensor) -> Tensor:
+        """[actions] A shared critic reads `policy_states` [actions, width]."""
+        return self.read(policy_states if self.trunk is None else self.trunk(*episodes.contexts()))
 
-    def forward(self, episodes: Episodes, policy_states: Tensor | None) -> Tensor:
-        """[actions] in fp32. A shared critic needs `policy_states` [actions, width]."""
-        states = policy_states if self.trunk is None else self.trunk(*episodes.contexts())
-        assert states is not None
-        return F.linear(states.float(), self.weight.float(), self.bias.float())[:, 0]
+    def read(self, states: Tensor) -> Tensor:
+        """[..., width] → [...] in fp32."""
+        return F.linear(states.float(), self.weight.float(), self.bias.float())[..., 0]

@@ -1,7 +1,6 @@
 """A causal language model as a trunk and a head."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,10 +34,11 @@ class Episodes:
         """[actions]"""
         return torch.tensor([token for reply in self.replies for token in reply], device=device)
 
-    def split(self, budget: int, trunk: Trunk) -> list[Tensor]:
-        """The row indices of micro-batches."""
+    def split(self, budget: int, trunk: Trunk, idle: Callable[["Episodes"], object]) -> Iterable[Tensor]:
+        """The row indices of micro-batches. A process that runs out of them gives `idle` a stand-in."""
         batches = split_by_budget([[ids] for ids in self.contexts()[0]], budget, trunk.packed)
-        return [torch.tensor(rows, device=trunk.device) for rows in batches]
+        parts = [torch.tensor(rows, device=trunk.device) for rows in batches]
+        return trunk.passes.evenly(parts, lambda: idle(Episodes([[0, 0]], [[0]])))
 
 
 class LanguageModel(nn.Module):
@@ -66,17 +66,16 @@ class LanguageModel(nn.Module):
 
     def own_logits(self, sequences: Sequence[Ids], starts: Sequence[int]) -> Tensor:
         """[states, vocabulary] from the model's plain forward pass."""
-        device = self.trunk.device
-        rows = run_padded(lambda batch: self.model(**batch, use_cache=False).logits, sequences, 0, device)
+        device, at_once = self.trunk.device, self.trunk.passes.sharded
+        rows = run_padded(
+            lambda batch: self.model(**batch, use_cache=False).logits, sequences, 0, device, at_once
+        )
         return join_tails(rows, sequences, starts)
 
     def log_prob(self, episodes: Episodes) -> Tensor:
         """[actions]"""
         _, features = self(episodes)
         return token_statistics(self.head, features, episodes.actions(features.device)).log_prob
-
-    def frozen_copy(self) -> "LanguageModel":
-        return copy.deepcopy(self).requires_grad_(False)
 
 
 def spread(by_action: Tensor, action_mask: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Models and tokenizers from a folder or the Hub. No remote code runs, and no pickle can run any."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
@@ -40,15 +42,27 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
         with quiet_transformers():
             return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(f"Cannot load the model {name!r}: {cause}") from error
+        raise _cannot_load(name, error) from error
+
+
+def adapter_base(name: str) -> str | None:
+    """If `name` is the folder of a peft adapter, the model that it adapts."""
+    config = Path(name, "adapter_config.json")
+    if not config.exists() or Path(name, "config.json").exists():
+        return None
+    try:
+        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError):
+        raise UserError(f"{config} does not name its base model.") from None
 
 
 def load_config(name: str) -> Any:
-    return _load(AutoConfig, name)
+    return _load(AutoConfig, adapter_base(name) or name)
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    if not Path(name, "tokenizer_config.json").exists():
+        name = adapter_base(name) or name
     tokenizer = _load(AutoTokenizer, name)
     # Given only a config, transformers builds a tokenizer with no vocabulary and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -56,10 +70,8 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(
-    auto_class: Any, name: str, device: torch.device, new_head: bool = False, **options: Any
-) -> PreTrainedModel:
-    """In fp32, with dropout off. Missing weights are an error, unless they are a `new_head`."""
+def load_model(auto_class: Any, name: str, new_head: bool = False, **options: Any) -> PreTrainedModel:
+    """In fp32 and in main memory, with dropout off. Only a `new_head` may lack weights."""
     options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": new_head}
     model, report = _load(auto_class, name, **options)
     missing = sorted(report["missing_keys"])
@@ -70,28 +82,21 @@ def load_model(
             f"The model {name!r} is not a trained {type(model).__name__}: it has no {missing[0]}. "
             "A policy must be a causal language model, and a reward a trained sequence classifier."
         )
-    return model.to(device).eval()
+    return model.eval()
 
 
-def freeze_lower_layers(model: PreTrainedModel, share: float) -> None:
-    """Leave only the upper layers learning, and the head unless it is tied to the embeddings."""
-    if share == 0:
-        return
-    base = model.base_model
-    stacks = [module for module in base.modules() if isinstance(module, torch.nn.ModuleList)]
-    if not stacks:
-        raise UserError(f"freeze: found no list of layers in {type(model).__name__}. Set it to 0.")
-    layers = max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
-    base.requires_grad_(False)
-    layers[int(share * len(layers)) :].requires_grad_(True)
-    if pooler := getattr(base, "pooler", None):  # BERT keeps the first half of its head here.
-        pooler.requires_grad_(True)
+def load_shapes(auto_class: Any, name: str) -> PreTrainedModel:
+    """The model with weights that take no memory."""
+    config = load_config(name)
+    try:
+        with torch.device("meta"), quiet_transformers():
+            return auto_class.from_config(config, trust_remote_code=False)
+    except ValueError as error:
+        raise _cannot_load(name, error) from error
 
 
-def cast_parameters(module: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Unlike `module.to`, this leaves buffers alone: rotary frequencies must stay in fp32."""
-    for parameter in module.parameters():
-        parameter.data = parameter.data.to(dtype)
+def _cannot_load(name: str, error: Exception) -> UserError:
+    return UserError(f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}")
 
 
 def context_length(config: Any, tokenizer: PreTrainedTokenizerBase) -> int:

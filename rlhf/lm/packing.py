@@ -52,6 +52,12 @@ def common_length(first: Ids, second: Ids) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def computed_tokens(sequences: Sequence[Ids], shares: bool, before: Ids | None = None) -> int:
+    """If the model `shares` prefixes, those that a sequence has in common with the one before count once."""
+    neighbours = zip([before or [], *sequences], sequences, strict=False)
+    return sum(len(ids) - (common_length(last, ids) if shares else 0) for last, ids in neighbours)
+
+
 def split_by_budget(groups: Sequence[Sequence[Ids]], budget: int, shares: bool = True) -> list[list[int]]:
     """Indices of `groups`, in micro-batches of at most `budget` computed tokens.
 
@@ -61,18 +67,13 @@ def split_by_budget(groups: Sequence[Sequence[Ids]], budget: int, shares: bool =
     batches: list[list[int]] = []
     used = 0
     previous: Ids = []
-
-    def cost(group: Sequence[Ids], before: Ids) -> int:
-        neighbours = zip([before, *group], group, strict=False)
-        return sum(len(ids) - (common_length(last, ids) if shares else 0) for last, ids in neighbours)
-
     for index in sorted(range(len(groups)), key=lambda i: groups[i][0] if shares else [len(groups[i][0])]):
         group = groups[index]
-        if not batches or used + cost(group, previous) > budget:
+        if not batches or used + computed_tokens(group, shares, previous) > budget:
             batches.append([])
             used, previous = 0, []
         batches[-1].append(index)
-        used += cost(group, previous)
+        used += computed_tokens(group, shares, previous)
         previous = group[-1]
     return batches
 

@@ -1,5 +1,6 @@
 """The plain path: a model's own forward pass over padded batches."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -30,10 +31,14 @@ def run_padded(
     sequences: Sequence[Ids],
     pad_id: int,
     device: torch.device,
+    at_once: bool,
 ) -> list[Tensor]:
-    """Each sequence's row of `forward`, which is given right-padded batches of like length."""
+    """Each sequence's row of `forward`, which is given right-padded batches of like length.
+
+    A sharded model takes them `at_once`, since every process must call it as often.
+    """
     results: dict[int, Tensor] = {}
-    for rows in group_by_length([len(ids) for ids in sequences], PADDING_SLACK):
+    for rows in group_by_length([len(ids) for ids in sequences], sys.maxsize if at_once else PADDING_SLACK):
         output = forward(pad([sequences[row] for row in rows], pad_id, device))
         results.update(zip(rows, output.unbind(), strict=True))
     return [results[row] for row in range(len(sequences))]

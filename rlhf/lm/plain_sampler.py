@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from rlhf.core.budget import Budget
 from rlhf.lm.language_model import LanguageModel
 from rlhf.lm.packing import Ids
 from rlhf.lm.padding import pad
@@ -23,13 +24,14 @@ class PlainSampler:
 
     model: LanguageModel
     stop_ids: Sequence[int]
+    budget: Budget
 
     @torch.no_grad()
     def sample(self, prompts: list[Ids], uniforms: Tensor) -> Replies:
         uniforms = uniforms.to(self.model.trunk.device)
         tokens, log_prob = torch.zeros_like(uniforms, dtype=torch.long), torch.zeros_like(uniforms)
         with self._plain_model(uniforms.shape[1]):
-            for rows in decode_waves(self.model.model, prompts, uniforms.shape[1]):
+            for rows in decode_waves(self.model.model, prompts, uniforms.shape[1], self.budget.share):
                 tokens[rows], log_prob[rows] = self._generate([prompts[row] for row in rows], uniforms[rows])
         return Replies.cut_at_stops(tokens, self.stop_ids, log_prob, states=None)
 

@@ -1,7 +1,11 @@
 """A language model and its critic, behind the core's `Policy` protocol."""
 
-from torch import Tensor, nn
+from collections.abc import Iterable
 
+import torch
+from torch import Tensor
+
+from rlhf.core.budget import Budget
 from rlhf.core.policy import Needs, Outputs
 from rlhf.core.rollout import Rollout
 from rlhf.lm.chunked import OldPolicy, token_statistics
@@ -10,39 +14,47 @@ from rlhf.lm.head import Head
 from rlhf.lm.language_model import Episodes, LanguageModel, spread
 
 
-class TokenPolicy(nn.Module):
+class TokenPolicy:
     """A rollout's `data` is `Episodes`, and its `distribution` is what the model's head takes."""
 
     memoryless = False
 
-    def __init__(self, model: LanguageModel, critic: Critic | None, token_budget: int) -> None:
-        super().__init__()
-        self.model = model
-        self.critic = critic
-        self.token_budget = token_budget
+    def __init__(self, model: LanguageModel, critic: Critic | None, budget: Budget) -> None:
+        self.model, self.critic, self.budget = model, critic, budget
+        self._run = model.trunk.passes.run
         self._old_head: Head | None = None
 
-    def split(self, rollout: Rollout) -> list[Tensor]:
-        return rollout.data.split(self.token_budget, self.model.trunk)
+    def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:
+        def idle(episodes: Episodes) -> None:
+            outputs = self._run(lambda: self._by_action(episodes, Needs(value=needs.value), None))
+            if torch.is_grad_enabled():
+                (0 * torch.cat(list(outputs.values())).sum()).backward()
 
+        return rollout.data.split(self.budget.tokens, self.model.trunk, idle)
+
+    @torch.no_grad()
     def mark_old(self) -> None:
-        self._old_head = self.model.head.snapshot().centred()
+        self._old_head = self._run(lambda: self.model.head.snapshot()).centred()
 
-    def forward(self, batch: Rollout, needs: Needs) -> Outputs:
-        episodes: Episodes = batch.data
-        mask = batch.action_mask
-        states, features = self.model(episodes)
-        old = None
+    def __call__(self, batch: Rollout, needs: Needs) -> Outputs:
+        mask, old = batch.action_mask, None
         if needs.kl_to_old:
             assert self._old_head is not None and batch.distribution is not None
             old = OldPolicy(self._old_head, batch.distribution[mask], needs.kl_to_old)
+        outputs = self._run(lambda: self._by_action(batch.data, needs, old))
+        return Outputs(**{name: spread(cells, mask) for name, cells in outputs.items()})
+
+    def _by_action(self, episodes: Episodes, needs: Needs, old: OldPolicy | None) -> dict[str, Tensor]:
+        """The fields of `Outputs` that were asked for, each [actions, …]."""
+        states, features = self.model(episodes)
         tokens = token_statistics(
-            self.model.head, features, episodes.actions(mask.device), needs.entropy, old
+            self.model.head, features, episodes.actions(features.device), needs.entropy, old
         )
-        return Outputs(
-            log_prob=spread(tokens.log_prob, mask),
-            value=spread(self.critic(episodes, states), mask) if needs.value and self.critic else None,
-            entropy=spread(tokens.entropy, mask) if needs.entropy else None,
-            kl_to_old=spread(tokens.kl, mask) if old else None,
-            distribution=spread(features.detach(), mask) if needs.distribution else None,
-        )
+        outputs = {
+            "log_prob": tokens.log_prob,
+            "value": self.critic(episodes, states) if needs.value and self.critic else None,
+            "entropy": tokens.entropy if needs.entropy else None,
+            "kl_to_old": tokens.kl if old else None,
+            "distribution": features.detach() if needs.distribution else None,
+        }
+        return {name: cells for name, cells in outputs.items() if cells is not None}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlhf.core.budget import Budget
 from rlhf.lm.cache import DecodeCache
 from rlhf.lm.language_model import LanguageModel
 from rlhf.lm.packing import Ids, split_by_budget
@@ -15,10 +16,8 @@ from rlhf.lm.replies import Replies, Sampler, draw
 from rlhf.lm.sizes import decode_waves
 
 
-def build_sampler(model: LanguageModel, stop_ids: Sequence[int], token_budget: int) -> Sampler:
-    if model.owns_decode_loop:
-        return DecodeLoop(model, stop_ids, token_budget)
-    return PlainSampler(model, stop_ids)
+def build_sampler(model: LanguageModel, stop_ids: Sequence[int], budget: Budget) -> Sampler:
+    return (DecodeLoop if model.owns_decode_loop else PlainSampler)(model, stop_ids, budget)
 
 
 @dataclass
@@ -27,7 +26,7 @@ class DecodeLoop:
 
     model: LanguageModel
     stop_ids: Sequence[int]
-    token_budget: int
+    budget: Budget
 
     @torch.no_grad()
     def sample(self, prompts: list[Ids], uniforms: Tensor) -> Replies:
@@ -36,7 +35,7 @@ class DecodeLoop:
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
         log_prob = torch.zeros_like(uniforms)
         states = uniforms.new_zeros(*uniforms.shape, self._width, dtype=trunk.layers.dtype)
-        for rows in decode_waves(self.model.model, prompts, uniforms.shape[1]):
+        for rows in decode_waves(self.model.model, prompts, uniforms.shape[1], self.budget.share):
             self._decode(prompts, rows, uniforms, (tokens, log_prob, states))
         return Replies.cut_at_stops(tokens, self.stop_ids, log_prob, states)
 
@@ -55,7 +54,7 @@ class DecodeLoop:
 
         cache = DecodeCache(trunk, [prompts[row] for row in rows], steps)
         states = all_states.new_empty(len(rows), self._width)
-        for part in split_by_budget([[prompts[row]] for row in rows], self.token_budget):
+        for part in split_by_budget([[prompts[row]] for row in rows], self.budget.tokens):
             states[part] = cache.prefill(part)
 
         project = prepacked_linear(head.weight, head.bias, len(rows))

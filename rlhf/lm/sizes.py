@@ -1,5 +1,7 @@
 """How much goes into one pass. These choices set time and memory, and never the result."""
 
+from typing import Any
+
 import torch
 from transformers import PreTrainedModel
 
@@ -11,27 +13,38 @@ MAX_DECODE_ROWS = 256
 ACTIVATIONS_PER_WIDTH = 32
 
 
-def _working_memory(device: torch.device) -> int:
+def working_memory(device: torch.device) -> int:
     """Bytes for one micro-batch's activations, or for the decode cache."""
     return torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 2 * GIB
 
 
-def token_budget(model: PreTrainedModel) -> int:
+def activation_bytes(config: Any, dtype: torch.dtype, recomputes: bool = False) -> int:
+    """What one token keeps for the backward pass. A layer that `recomputes` keeps only its input."""
+    config = config.get_text_config()
+    layers = config.num_hidden_layers
+    widths = layers + 2 * ACTIVATIONS_PER_WIDTH if recomputes else layers * ACTIVATIONS_PER_WIDTH
+    return widths * config.hidden_size * dtype.itemsize
+
+
+def token_budget(config: Any, dtype: torch.dtype, device: torch.device) -> int:
     """Tokens in a micro-batch."""
-    config = model.config.get_text_config()
-    per_token = config.num_hidden_layers * config.hidden_size * ACTIVATIONS_PER_WIDTH * model.dtype.itemsize
-    return min(max(_working_memory(model.device) // per_token, 512), 32768)
+    return min(max(working_memory(device) // activation_bytes(config, dtype), 512), 32768)
 
 
-def decode_waves(model: PreTrainedModel, prompts: list[Ids], new_tokens: int) -> list[list[int]]:
-    """Indices of `prompts`, longest first, in groups whose cache fits in memory."""
-    config = model.config.get_text_config()
+def cache_bytes(config: Any, dtype: torch.dtype, device: torch.device) -> int:
+    """What one token takes in the decode cache."""
+    config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    item_size = 4 if model.device.type == "cpu" else model.dtype.itemsize
-    cells = _working_memory(model.device) // (2 * config.num_hidden_layers * kv_width * item_size)
+    return 2 * config.num_hidden_layers * kv_width * (4 if device.type == "cpu" else dtype.itemsize)
 
+
+def decode_waves(
+    model: PreTrainedModel, prompts: list[Ids], new_tokens: int, share: float
+) -> list[list[int]]:
+    """Indices of `prompts`, longest first, in groups whose cache fits that share of the working memory."""
+    cells = int(share * working_memory(model.device)) // cache_bytes(model.config, model.dtype, model.device)
     waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     waves = []
     while waiting:

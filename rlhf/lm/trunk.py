@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.core.passes import Passes
 from rlhf.lm.attention import IMPLEMENTATION, Attention
 from rlhf.lm.packing import Ids, pack
 from rlhf.lm.padding import run_padded
@@ -20,6 +21,7 @@ class Trunk(nn.Module):
         super().__init__()
         self.layers = model.base_model
         self.config = model.config
+        self.passes = Passes()
         self._plain_attention = self.config._attn_implementation
 
     @property
@@ -36,7 +38,7 @@ class Trunk(nn.Module):
     def forward(self, sequences: Sequence[Ids], starts: Sequence[int]) -> Tensor:
         """[states, width] The final hidden states of each sequence from its start on, joined in order."""
         if not self.packed:
-            rows = run_padded(self._plain_states, sequences, 0, self.device)
+            rows = run_padded(self._plain_states, sequences, 0, self.device, self.passes.sharded)
             return join_tails(rows, sequences, starts)
         tree = pack(sequences)
         ids, positions = (torch.as_tensor(row, device=self.device) for row in (tree.ids, tree.positions))

@@ -186,6 +186,12 @@ class ControlRecipe(Recipe):
     normalise: NormaliseSettings = NormaliseSettings()
     optimizer: ControlOptimizerSettings = ControlOptimizerSettings()
 
+    @model_validator(mode="after")
+    def _is_not_sharded(self) -> Self:
+        if self.sharding == "fsdp":
+            raise ValueError("sharding: fsdp is for language models. Set it to auto")
+        return self
+
     @property
     def activation(self) -> Activation:
         auto: Activation = "tanh" if isinstance(self, OnPolicyRecipe) else "relu"

@@ -34,6 +34,7 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
 
     change(recipe, "model", model)
     change(recipe, "output", path)
+    change(recipe, "start_from", path)
     for key in ("train", "eval", "validation"):
         change(recipe.get("data"), key, lambda value: model(value) if is_hub_data(value) else path(value))
     change(recipe.get("chat"), "template", lambda value: value if is_template_source(value) else path(value))

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, model_validator
 
 from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.settings import LeashSettings, OptimizerSettings, Settings
@@ -62,6 +62,15 @@ class PolicyOptimizerSettings(OptimizerSettings):
     """Adam's ε."""
 
 
+class CheckpointSettings(Settings):
+    every_steps: int | None = Field(None, ge=1)
+    """Steps between checkpoints."""
+    every_minutes: float | None = Field(10, gt=0)
+    """Minutes between checkpoints, or longer if saving would take over 5% of the time."""
+    keep: int = Field(2, ge=0)
+    """How many of the newest are kept. At 0 none are written, and the run cannot be resumed or extended."""
+
+
 class Recipe(Settings):
     task: str
     output: str | None = None
@@ -70,6 +79,13 @@ class Recipe(Settings):
     """It decides the order of the data, new weights and every sample."""
     stages: dict[str, SerializeAsAny["Recipe"]] = Field(default_factory=dict)
     """Recipes that run first, by name. Each is a recipe's keys, or its file or name."""
+    start_from: str | None = None
+    """Another run, whose newest checkpoint this one starts from. `--from` is short for it."""
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    processes: int | None = Field(None, ge=1, le=256)
+    """Start this many processes on this machine, each with a GPU or a share of the cores, for all stages."""
+    sharding: Literal["auto", "ddp", "fsdp"] = "auto"
+    """Each process holds whole models, or a share of them. `auto` shards when whole ones would not fit."""
 
     @property
     def title(self) -> str:
@@ -79,7 +95,7 @@ class Recipe(Settings):
 
 class LanguageRecipe(Recipe):
     model: str
-    """The model to start from: a folder, a Hub id, or `stage:NAME`."""
+    """The model to start from: a folder, a Hub id or `stage:NAME`. For a policy, also an adapter's folder."""
     steps: int | None = Field(None, ge=1)
     """The run's length in batches."""
     epochs: float | None = Field(None, gt=0)
@@ -92,7 +108,20 @@ class LanguageRecipe(Recipe):
     """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
     freeze: float = Field(0.0, ge=0, lt=1)
     """The share of the lowest layers that do not learn. Above 0, the embeddings do not learn either."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, in place of keeping its activations."""
+    lora: LoraSettings | None = None
+    """Train low-rank adapters, as in `{rank: 16}`. The default `optimizer.lr` is then ten times as high."""
     chat: ChatSettings = ChatSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapters_learn_faster(cls, given: Any) -> Any:
+        has_lora = isinstance(given, dict) and given.get("lora") is not None
+        if not (has_lora and isinstance(optimizer := given.get("optimizer", {}), dict)):
+            return given
+        usual = cls.model_fields["optimizer"].default.lr
+        return given | {"optimizer": {"lr": round(10 * usual, 12)} | optimizer}
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -110,8 +139,6 @@ class RewardRecipe(LanguageRecipe):
     data: PairDataSettings = PairDataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     loss: LossSettings = LossSettings()
-    lora: LoraSettings | None = None
-    """Train low-rank adapters and the head, as in `{rank: 16}`. It wants about ten times the usual rate."""
     keep: Literal["best", "last"] = "best"
     """The saved model is the one with the lowest calibrated loss on the validation pairs, or the last."""
     validate_every: int | None = Field(None, ge=1)
@@ -135,14 +162,10 @@ class PolicyRecipe(LanguageRecipe):
     reference_kl: LeashSettings = LeashSettings()
     generation: GenerationSettings = GenerationSettings()
     optimizer: PolicyOptimizerSettings = PolicyOptimizerSettings()
-    lora: None = None
-    """LoRA is for reward models only, so far."""
 
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _refuse_lora(cls, given: Any) -> None:
-        if given is not None:
-            raise ValueError("LoRA is not supported yet for a policy; set it to null")
+    @property
+    def reward_models(self) -> list[str]:
+        return [name for reward in self.rewards for name in reward.models]
 
     @property
     def title(self) -> str:

@@ -30,6 +30,10 @@ OTHER_NAMES = {
     "n_steps": "algorithm.rollout_steps",
     "learning_starts": "algorithm.random_steps",
     "normalize": "normalise",
+    "from": "start_from",
+    "gradient_checkpointing": "activation_checkpointing",
+    "save_steps": "checkpoint.every_steps",
+    "num_processes": "processes",
 }
 
 
@@ -38,6 +42,8 @@ def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
     stages = given.get("stages") or {}
     if prefix and stages:
         raise UserError(f"{prefix}stages: a stage cannot have stages of its own. List them all at the top.")
+    if prefix and given.get("processes") is not None:
+        raise UserError(f"{prefix}processes: all stages run on the same processes. Set it at the top.")
     for name in stages:
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
             raise UserError(f"stages: the name {name!r} must be made of letters, digits, - and _.")

@@ -4,12 +4,10 @@ import math
 from pathlib import Path
 from statistics import fmean, pstdev
 
-import torch
-
 from rlhf.data.rows import Completion
 from rlhf.errors import UserError
+from rlhf.lm.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.recipe.schema import Precision
 from rlhf.reward.functions import checked_reward
 from rlhf.reward.model import RewardModel
 
@@ -17,9 +15,11 @@ from rlhf.reward.model import RewardModel
 class Ensemble:
     """Each member's score is centred and calibrated first, which puts all of them in log-odds."""
 
-    def __init__(self, settings: RewardSettings, precision: Precision, device: torch.device) -> None:
+    def __init__(self, settings: RewardSettings, placement: Placement, token_budget: int | None) -> None:
         self.settings = settings
-        self.members = [RewardModel.load(name, precision, device, settings.label) for name in settings.models]
+        self.members = [
+            RewardModel(name, placement, settings.label, token_budget) for name in settings.models
+        ]
         path = Path(settings.model or "ensemble")
         self.name = path.parent.name if path.name == "model" else path.name
 

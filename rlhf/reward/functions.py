@@ -25,6 +25,8 @@ CAP_WINDOW = 100
 class RewardFunction:
     """Called as `f(prompts=, completions=, completion_ids=, finished=, **columns)`, as in TRL."""
 
+    KEPT = ("_recent",)
+
     def __init__(self, settings: RewardSettings, rows: list[PromptRow]) -> None:
         """It is offered every column that one of `rows` has. A row that lacks one gives None."""
         columns = sorted({name for row in rows for name in row.columns})
@@ -85,7 +87,7 @@ class RewardFunction:
             share = f"{sum(self._recent)} of the last {len(self._recent)} rows"
             raise UserError(f"{self._subject} failed on {share}, which is past max_dropped. {result}")
         if not failed_before:
-            note(f"A row is left out. {result}")
+            note(f"A row is left out. {result}", on_any_process=True)
         return result
 
     def _attempt(self, completions: list[Completion]) -> Callable[[], list[Result]]:

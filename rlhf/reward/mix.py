@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from rlhf.data.rows import Completion, Score
 from rlhf.errors import UserError
+from rlhf.lm.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.recipe.schema import Precision
 from rlhf.reward.ensemble import Ensemble
 from rlhf.reward.functions import Result, RewardFunction
-from rlhf.reward.model import RewardModel
 
 
 @dataclass(frozen=True)
@@ -32,28 +29,24 @@ class RewardMix:
         self,
         rewards: list[RewardSettings],
         functions: dict[int, RewardFunction],
-        precision: Precision,
-        device: torch.device,
+        placement: Placement,
+        token_budget: int | None = None,
     ) -> None:
         """`functions` holds the rewards that are functions, by their place in `rewards`."""
         self.parts: dict[str, Part] = {}
         for place, reward in enumerate(rewards):
-            source = Ensemble(reward, precision, device) if reward.models else functions[place]
+            source = Ensemble(reward, placement, token_budget) if reward.models else functions[place]
             name = reward.name or source.name
             self.parts[f"{name}_{place}" if name in self.parts else name] = Part(source, reward.weight)
 
-    @property
-    def models(self) -> list[RewardModel]:
-        sources = [part.source for part in self.parts.values()]
-        return [member for source in sources if isinstance(source, Ensemble) for member in source.members]
-
     def __call__(self, completions: list[Completion]) -> list[Score]:
+        """A sharded model needs every process, even one with no completions."""
         sources = {name: part.source for name, part in self.parts.items()}
         # Async functions start first, and work while the models do.
         waits = {
             name: part.start(completions)
             for name, part in sources.items()
-            if isinstance(part, RewardFunction)
+            if isinstance(part, RewardFunction) and completions
         }
         terms = {
             name: [_model_term(name, part, result) for result in part(completions)]

@@ -3,39 +3,45 @@
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from rlhf.core.budget import Budget
 from rlhf.data.rows import Prompt, Reply, is_message
 from rlhf.errors import UserError
 from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import cast_parameters, context_length, load_model, load_tokenizer
-from rlhf.lm.lora import is_adapter_folder, load_merged_classifier
-from rlhf.lm.rendering import Fitted, Renderer
+from rlhf.lm.loading import adapter_base, load_model
+from rlhf.lm.lora import load_merged_classifier
+from rlhf.lm.placement import Placement
+from rlhf.lm.rendering import Fitted
 from rlhf.lm.sizes import token_budget
-from rlhf.recipe.schema import ChatSettings, Precision
+from rlhf.recipe.schema import Precision
 from rlhf.reward.scorer import Scorer
-
-# The section of a saved model's config.json that holds `offset`, `temperature` and `chat`.
-CONFIG_KEY = "rlhf"
+from rlhf.reward.view import CONFIG_KEY, RewardView, model_in
 
 
 class RewardModel:
     def __init__(
-        self,
-        scorer: Scorer,
-        renderer: Renderer,
-        max_tokens: int,
-        offset: float = 0.0,
-        temperature: float = 1.0,
+        self, name: str, placement: Placement, label: str | int | None = None, tokens: int | None = None
     ) -> None:
-        self.scorer, self.renderer, self.max_tokens = scorer, renderer, max_tokens
-        self.offset, self.temperature = offset, temperature
+        """`tokens` is the budget of a micro-batch."""
+        name = model_in(name)
+        is_adapter = adapter_base(name) is not None
+        model = (
+            load_merged_classifier(name)
+            if is_adapter
+            else load_model(AutoModelForSequenceClassification, name)
+        )
+        view = RewardView.of(name, model.config)
+        self.renderer, self.max_tokens = view.renderer, view.max_tokens
+        saved = getattr(model.config, CONFIG_KEY, {})
+        self.offset, self.temperature = saved.get("offset", 0.0), saved.get("temperature", 1.0)
         """RL's reward is (score − offset)/temperature. `score` applies neither."""
-        self.token_budget = token_budget(scorer.model)
+        self.scorer = Scorer(model, self.max_tokens, _label_index(model.config, label, name))
+        tokens = tokens or token_budget(model.config, placement.dtype, placement.device)
+        self.scorer.place(placement.frozen(model, model.base_model), Budget(tokens, not placement.sharded))
 
     @classmethod
     def load(
@@ -46,19 +52,8 @@ class RewardModel:
         label: str | int | None = None,
     ) -> "RewardModel":
         """From a model's or an adapter's folder, the folder of the run that trained it, or a Hub id."""
-        name = str(Path(path, "model")) if Path(path, "model", "config.json").exists() else str(path)
         device = torch.device(device or default_device())
-        if is_adapter_folder(name):
-            model = load_merged_classifier(name, device)
-        else:
-            model = load_model(AutoModelForSequenceClassification, name, device)
-        tokenizer = load_tokenizer(name)
-        saved = getattr(model.config, CONFIG_KEY, {})
-        limit = context_length(model.config, tokenizer)
-        renderer = Renderer(tokenizer, ChatSettings(**saved.get("chat", {})))
-        scorer = Scorer(model.requires_grad_(False), limit, _label_index(model.config, label, name))
-        cast_parameters(scorer, compute_dtype(precision, device))
-        return cls(scorer, renderer, limit, saved.get("offset", 0.0), saved.get("temperature", 1.0))
+        return cls(str(path), Placement(device, compute_dtype(precision, device)), label)
 
     def score(self, prompts: Sequence[Prompt | None], completions: Sequence[Reply]) -> list[float]:
         """The raw logit for each completion. Prompts and completions are strings or lists of messages."""
@@ -84,7 +79,7 @@ class RewardModel:
 
     def score_fitted(self, fits: Sequence[Fitted | None]) -> list[list[float] | None]:
         texts = [ids for fit in fits if fit for ids in fit.ids]
-        scores = iter(self.scorer.score_all(texts, self.token_budget).tolist())
+        scores = iter(self.scorer.score_all(texts).tolist())
         return [[next(scores) for _ in fit.ids] if fit else None for fit in fits]
 
 

@@ -1,12 +1,15 @@
 """A sequence classifier's score for rows of ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.core.budget import Budget
+from rlhf.core.distributed import gather, share_by_cost
+from rlhf.core.passes import Passes
 from rlhf.lm.check import choose_trunk_path, mismatch, probes_for
 from rlhf.lm.packing import Ids, split_by_budget
 from rlhf.lm.padding import run_padded
@@ -19,16 +22,23 @@ class Scorer(nn.Module):
     def __init__(self, model: PreTrainedModel, longest: int, label: int = 0) -> None:
         super().__init__()
         self.model, self.label = model, label
+        self.passes, self.budget = Passes(), Budget(512)
         self.trunk = Trunk(model) if isinstance(getattr(model, "score", None), nn.Linear) else None
         if self.trunk is not None and self._reads_last_token(self.trunk):
             choose_trunk_path(self.trunk, longest)
         else:
             self.trunk = None
 
+    def place(self, passes: Passes, budget: Budget) -> None:
+        self.passes, self.budget = passes, budget
+        if self.trunk is not None:
+            self.trunk.passes = passes
+
     def forward(self, sequences: list[Ids]) -> Tensor:
         """[sequences] in fp32: the one logit or, among several labels, the log-odds of `label`."""
-        logits = (
-            self._own_scores(sequences) if self.trunk is None else self._trunk_scores(self.trunk, sequences)
+        trunk = self.trunk
+        logits = self.passes.run(
+            lambda: self._own_scores(sequences) if trunk is None else self._trunk_scores(trunk, sequences)
         )
         if logits.shape[1] == 1 or self.model.config.problem_type in (
             "multi_label_classification",
@@ -38,18 +48,39 @@ class Scorer(nn.Module):
         others = [label for label in range(logits.shape[1]) if label != self.label]
         return logits[:, self.label] - logits[:, others].logsumexp(dim=1)
 
-    def split(self, groups: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
-        """Indices of `groups`, in micro-batches."""
-        return split_by_budget(groups, budget, shares=self.trunk is not None and self.trunk.packed)
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.trunk is not None and self.trunk.packed
+
+    def split(self, groups: Sequence[Sequence[Ids]]) -> Iterable[list[int]]:
+        """Indices of `groups`, in micro-batches. The caller gives each one pass."""
+        return self.passes.evenly(
+            split_by_budget(groups, self.budget.tokens, self.shares_prefixes), self._idle
+        )
 
     @torch.no_grad()
-    def score_all(self, sequences: Sequence[Ids], budget: int) -> Tensor:
+    def score_all(self, sequences: Sequence[Ids]) -> Tensor:
         """[sequences] for any number of them, a micro-batch at a time. Each distinct one is computed once."""
         texts, order = distinct(sequences)
         scores = torch.zeros(len(texts), device=self.model.device)
-        for batch in self.split([[ids] for ids in texts], budget):
-            scores[batch] = self([texts[place] for place in batch])
+
+        def fill() -> None:
+            for batch in self.split([[ids] for ids in texts]):
+                scores[batch] = self([texts[place] for place in batch])
+
+        self.budget.retrying(fill)
         return scores[order]
+
+    def score_together(self, sequences: Sequence[Ids]) -> Tensor:
+        """The same, for sequences that every process has. Each scores a share."""
+        texts, order = distinct(sequences)
+        own = self.score_all([texts[place] for place in share_by_cost(list(map(len, texts)))])
+        return own.new_tensor(gather(own.tolist()))[order]
+
+    def _idle(self) -> None:
+        score = self(probes_for(self.model.config)[:1])
+        if torch.is_grad_enabled():
+            (0 * score.sum()).backward()
 
     @property
     def _pad_id(self) -> int | None:
@@ -65,7 +96,11 @@ class Scorer(nn.Module):
     def _own_scores(self, sequences: list[Ids]) -> Tensor:
         """[sequences, labels]"""
         rows = run_padded(
-            lambda batch: self.model(**batch).logits, sequences, self._pad_id or 0, self.model.device
+            lambda batch: self.model(**batch).logits,
+            sequences,
+            self._pad_id or 0,
+            self.model.device,
+            self.passes.sharded,
         )
         return torch.stack(rows).float()
 

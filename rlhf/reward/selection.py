@@ -8,16 +8,32 @@ from rlhf.core.weights import Weights
 
 
 class BestWeights:
+    KEPT = ("loss", "step", "waits")
+
     def __init__(self, weights: Weights) -> None:
         self.weights, self.loss, self.step = weights, math.inf, 0
-        self._copy: list[Tensor] = []
+        self.waits = False
+        """Whether the best weights are in a copy. After the last offer, the model holds them."""
+        self._copy: dict[str, Tensor] = {}
 
     def offer(self, loss: float, step: int, is_last: bool) -> None:
-        """After the last offer, the model holds the best weights."""
-        is_best = loss <= self.loss
-        if is_best:
-            self.loss, self.step = loss, step
-            self._copy = [] if is_last else self.weights.snapshot()
-        if is_last and not is_best and self._copy:
+        if loss <= self.loss:
+            self.loss, self.step, self.waits = loss, step, not is_last
+            self._copy = self.weights.snapshot() if self.waits else {}
+        elif is_last and self.waits:
             self.weights.restore(self._copy)
-            self._copy = []
+            self._copy, self.waits = {}, False
+
+    def go_on(self) -> None:
+        """After what was the last offer, as when a finished run is made longer."""
+        if self.step and not self.waits:
+            self._copy, self.waits = self.weights.snapshot(), True
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Views of the copy, to save or to load into."""
+        if self.waits and not self._copy:
+            self._copy = self.weights.snapshot()
+        learning = self.weights.learning
+        return {
+            f"best/{name}": self.weights.as_whole(own, learning[name]) for name, own in self._copy.items()
+        }

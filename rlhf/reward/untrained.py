@@ -3,15 +3,20 @@
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.lm.loading import load_config, load_model, quiet_transformers
+from rlhf.errors import UserError
+from rlhf.lm.loading import adapter_base, load_config, load_model, quiet_transformers
 
 
-def load_with_score_head(name: str, device: torch.device) -> PreTrainedModel:
+def load_with_score_head(name: str) -> PreTrainedModel:
     """In fp32, with one output. A model that is already a reward model keeps its head."""
+    if adapter_base(name):
+        raise UserError(
+            f"model: {name} is an adapter, and a reward run starts from a whole model. Merge it first."
+        )
     config = load_config(name)
     is_trained = config.num_labels == 1 and "SequenceClassification" in str(config.architectures)
     config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, None
-    model = load_model(AutoModelForSequenceClassification, name, device, new_head=True, config=config)
+    model = load_model(AutoModelForSequenceClassification, name, new_head=True, config=config)
     if not is_trained and isinstance(getattr(model, "score", None), torch.nn.Linear):
         torch.nn.init.normal_(model.score.weight, std=(model.score.in_features + 1) ** -0.5)
     return model

@@ -1,9 +1,10 @@
 """The folder that a run writes. Nothing that the run did not write is ever replaced."""
 
 import json
-import math
+import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from typing import Any
 from rlhf.errors import UserError
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import to_yaml
+from rlhf.runs.checkpoints import Checkpoints
+from rlhf.runs.disk import commit, discard, partial, sync, to_json, write_text
 from rlhf.runs.identity import differences, with_new_keys
 
 FORMAT_VERSION = 1
-MARKER = "run.json"
+MARKER, LOCK = "run.json", "run.lock"
+LOGS = ("metrics.jsonl", "samples.jsonl")
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,21 @@ class Run:
         return self.path / "model"
 
     @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def exists(self) -> bool:
+        return self._marker() is not None
+
+    @property
+    def has_steps(self) -> bool:
+        return (self.path / "metrics.jsonl").exists() or bool(self.checkpoints.newest_first())
+
+    @property
     def finished(self) -> bool:
         """The summary is written last."""
-        return self._marker() is not None and (self.path / "summary.json").exists()
+        return self.exists and (self.path / "summary.json").exists()
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -39,59 +55,116 @@ class Run:
         path = self.path / "metrics.jsonl"
         return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
-    def check_usable(self, identity: dict[str, Any]) -> None:
-        """Refuse a folder that holds anything but a run with this identity, or one that never took a step."""
+    def changes(self, identity: dict[str, Any]) -> list[str]:
+        """The keys in which `identity` differs from this run's."""
         marker = self._marker()
-        if marker is None:
-            if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-                raise UserError(f"{self.path} holds something that is not a run. Choose another --output.")
-        elif marker["format_version"] > FORMAT_VERSION:
+        assert marker is not None
+        if marker["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
-        elif (self.finished or self.has_steps) and (
-            changed := differences(with_new_keys(marker["identity"], identity), identity)
-        ):
-            raise UserError(
-                f"{self.path} holds a run that differs in {', '.join(changed)}. "
-                "Choose another --output, or delete that folder."
-            )
+        return differences(with_new_keys(marker["identity"], identity), identity)
 
-    def begin(self, recipe: Recipe, identity: dict[str, Any]) -> None:
-        """Claim the folder, and clear what an unfinished attempt at the same run left in it."""
+    def is_done(self, identity: dict[str, Any]) -> bool:
+        """Refuses a folder that holds anything but this run, a shorter one, or one that took no step."""
+        if not self.exists:
+            if self.path.is_file() or {path.name for path in self.path.glob("*")} - {
+                LOCK,
+                f"{MARKER}.partial",
+            }:
+                raise UserError(f"{self.path} holds something that is not a run. Choose another --output.")
+            return False
+        changed = self.changes(identity)
+        if not changed or not (self.finished or self.has_steps):
+            return self.finished
+        if not self.checkpoints.newest_first():
+            way_on = "It has no checkpoint to go on from. Choose another --output, or delete that folder."
+        elif set(changed) <= {"steps", "epochs"} and self._is_shorter_than(identity):
+            return False
+        else:
+            way_on = f"Choose another --output, and add --from={self.path} to start from its checkpoint."
+        raise UserError(f"{self.path} holds a run that differs in {', '.join(changed)}. {way_on}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however that happens."""
+        from filelock import FileLock, Timeout
+
+        is_new, lock = not self.path.exists(), FileLock(self.path / LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._write_json(
-                MARKER, {"rlhf_run": True, "format_version": FORMAT_VERSION, "identity": identity}
-            )
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another run is using {self.path}. Stop it, or choose another --output."
+            ) from None
         except OSError as error:
             raise UserError(f"Cannot write to the output folder {self.path}: {error.strerror}.") from None
-        (self.path / "recipe.yaml").write_text(to_yaml(recipe.model_dump(mode="json")), "utf-8")
-        for log in ("metrics.jsonl", "samples.jsonl"):
-            (self.path / log).unlink(missing_ok=True)
-        shutil.rmtree(self.partial_model, ignore_errors=True)
+        try:
+            yield
+        finally:
+            if is_new and not self.exists:
+                with suppress(OSError):
+                    (self.path / LOCK).unlink()
+                    self.path.rmdir()
+            lock.release()
+
+    def claim(self, recipe: Recipe, identity: dict[str, Any]) -> None:
+        """From here on, the folder holds this run, unfinished."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / "summary.json").unlink(missing_ok=True)
+        marker = {"rlhf_run": True, "format_version": FORMAT_VERSION, "identity": identity}
+        write_text(self.path / MARKER, to_json(marker, indent=2))
+        write_text(self.path / "recipe.yaml", to_yaml(recipe.model_dump(mode="json")))
 
     def append(self, log: str, lines: Iterable[dict[str, Any]]) -> None:
-        if text := "".join(json.dumps(_finite(line)) + "\n" for line in lines):
+        if text := "".join(map(to_json, lines)):
             with (self.path / log).open("a", encoding="utf-8") as file:
                 file.write(text)
+
+    def log_sizes(self) -> dict[str, int]:
+        """In bytes, all of which are then on the disk."""
+        written = [self.path / log for log in LOGS if (self.path / log).exists()]
+        for path in written:
+            sync(path)
+        return {path.name: path.stat().st_size for path in written}
+
+    def rewind(self, log_sizes: Mapping[str, int]) -> None:
+        """Drop what an earlier attempt wrote after its logs had these sizes."""
+        for log in LOGS:
+            if log not in log_sizes:
+                (self.path / log).unlink(missing_ok=True)
+            elif (self.path / log).exists() and (self.path / log).stat().st_size > log_sizes[log]:
+                os.truncate(self.path / log, log_sizes[log])
+        for leftover in [*self.path.glob("*.partial"), *self.checkpoints.path.glob("*.partial")]:
+            shutil.rmtree(leftover, ignore_errors=True)
 
     @property
     def partial_model(self) -> Path:
         """Where the model is written. `keep_model` renames it once it is whole."""
-        return self.path / "model.partial"
+        return partial(self.model)
 
     def keep_model(self) -> None:
-        for kept in (self.model, self.path / "adapter"):
-            shutil.rmtree(kept, ignore_errors=True)
-        if (adapter := self.partial_model / "adapter").exists():
-            adapter.rename(self.path / "adapter")
-        self.partial_model.rename(self.model)
+        adapter = self.path / "adapter"
+        if (self.partial_model / "adapter").exists():
+            (self.partial_model / "adapter").rename(partial(adapter))
+            commit(adapter)
+        elif adapter.exists():
+            discard(adapter)
+        commit(self.model)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._write_json("summary.json", summary)
+        write_text(self.path / "summary.json", to_json(summary, indent=2))
 
-    @property
-    def has_steps(self) -> bool:
-        return (self.path / "metrics.jsonl").exists()
+    def copy_result(self, source: "Run") -> None:
+        """Become a copy of a finished run, less its checkpoints."""
+        shutil.rmtree(partial(self.path), ignore_errors=True)
+        shutil.copytree(source.path, partial(self.path), ignore=shutil.ignore_patterns("checkpoints"))
+        commit(self.path)
+
+    def _is_shorter_than(self, identity: dict[str, Any]) -> bool:
+        stored = (self._marker() or {})["identity"]
+        if identity["steps"] is None:
+            return stored["steps"] is None and (identity["epochs"] or 1) > (stored["epochs"] or 1)
+        return identity["steps"] > (stored["steps"] or self.checkpoints.planned_steps())
 
     def _marker(self) -> dict[str, Any] | None:
         try:
@@ -99,15 +172,3 @@ class Run:
         except (OSError, ValueError):
             return None
         return marker if isinstance(marker, dict) and marker.get("rlhf_run") else None
-
-    def _write_json(self, name: str, content: dict[str, Any]) -> None:
-        partial = self.path / f"{name}.partial"
-        partial.write_text(json.dumps(_finite(content), indent=2) + "\n", "utf-8")
-        partial.replace(self.path / name)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value

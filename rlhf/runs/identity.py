@@ -5,18 +5,34 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import PydanticSerializationError
+
+from rlhf.errors import UserError
 from rlhf.recipe.paths import is_template_source
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 from rlhf.recipe.validation import validate
+from rlhf.runs.disk import digest
 
 BLOCKS, BLOCK_SIZE = 1024, 4096
-_HOW_TO_RUN = {"output", "token_budget", "threads"}
+_HOW_TO_RUN = {
+    "output",
+    "token_budget",
+    "threads",
+    "processes",
+    "sharding",
+    "activation_checkpointing",
+    "checkpoint",
+}
 
 
 def run_identity(recipe: Recipe) -> dict[str, Any]:
     """The keys that decide the result. Files count by contents, so a moved project's runs stay its own."""
-    identity = recipe.model_dump(mode="json", exclude=_HOW_TO_RUN)
+    try:
+        identity = recipe.model_dump(mode="json", exclude=_HOW_TO_RUN)
+    except PydanticSerializationError as error:
+        raise UserError(f"A run records its recipe, so arguments must be plain data. {error}") from None
     identity["stages"] = {name: run_identity(stage) for name, stage in recipe.stages.items()}
+    identity["start_from"] = recipe.start_from and Path(recipe.start_from).name
     if isinstance(recipe, LanguageRecipe):
         identity["model"] = _model(recipe.model)
         for key in identity["data"].keys() & {"train", "eval", "validation"}:
@@ -76,15 +92,15 @@ def _model(name: str) -> str:
     """Weights are too large to read whole at every start, so blocks from all over each file stand for it."""
     if not Path(name).is_dir():
         return name
-    digest = hashlib.sha256()
+    sampled = hashlib.sha256()
     for pattern in ("config.json", "*.safetensors", "pytorch_model*.bin"):
         for path in sorted(Path(name).glob(pattern)):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for start in range(0, size, max(size // BLOCKS, BLOCK_SIZE)):
                     file.seek(start)
-                    digest.update(file.read(BLOCK_SIZE))
-    return f"sha256:{digest.hexdigest()}"
+                    sampled.update(file.read(BLOCK_SIZE))
+    return f"sha256:{sampled.hexdigest()}"
 
 
 def _file(name: str | None) -> str | None:
@@ -93,5 +109,4 @@ def _file(name: str | None) -> str | None:
         return f"sha256:{hashlib.sha256(str([_file(str(path)) for path in files]).encode()).hexdigest()}"
     if name is None or not Path(name).is_file():
         return name
-    with Path(name).open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    return f"sha256:{digest(Path(name))}"

@@ -19,10 +19,10 @@ SHOWN = {"reward": "reward {:+z.2f}", "reference_kl": "KL {:z.2f}", "accuracy": 
 class _Status:
     """Speed and time left come from the last few steps."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, done: int, steps: int) -> None:
         self._steps = steps
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
-        self._step = 0
+        self._step = done
         self._return: float | None = None
 
     def __call__(self, metrics: dict[str, Any]) -> str:
@@ -46,13 +46,13 @@ class _Status:
 
 
 @contextmanager
-def progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def progress(done: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields the function to call with each step's metrics."""
-    status = _Status(steps)
+    status = _Status(done, steps)
     if sys.stderr.isatty() and is_main_process():
         columns = BarColumn(bar_width=12), TextColumn("{task.description}")
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as display:
-            task = display.add_task(f"step 0/{steps}", total=steps)
+            task = display.add_task(f"step {done}/{steps}", total=steps, completed=done)
             yield lambda metrics: display.update(task, completed=metrics["step"], description=status(metrics))
         return
 

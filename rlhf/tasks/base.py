@@ -3,28 +3,46 @@
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from rlhf.core.distributed import process_index
+from rlhf.core.learner import Learner
+from rlhf.core.objectives import PenalisedRatio
+from rlhf.core.own_parts import OwnEstimator, OwnObjective
 from rlhf.core.schedules import rate_factor
 from rlhf.core.settings import OptimizerSettings
 from rlhf.errors import UserError
+from rlhf.tasks.failures import explained_failures
 
 Metrics = dict[str, Any]
+
+
+class Part(NamedTuple):
+    """Something small that a checkpoint keeps, through `core.state`."""
+
+    thing: object
+    made_by: tuple[str, ...] | None
+    """A new run takes it over unless a key that starts with one of these has changed. With None, never."""
 
 
 class Trainer(ABC):
     """Call `step` until `steps_done` reaches `steps`, `evaluate` whenever you like, and `save` at the end."""
 
+    KEPT: tuple[str, ...] = ("steps_done", "steps_before")
     steps: int
+    sharded = False
     device = torch.device("cpu")
     dtype = torch.float32
 
     def __init__(self, optimizer: OptimizerSettings, seed: int) -> None:
         self.steps_done = 0
+        self.steps_before = 0
+        """Those of the runs that this one started from. Data and random streams go on after them."""
         self.threads = torch.get_num_threads()
         self.samples: list[dict[str, Any]] = []
         """What a language model wrote in the last call of `step` or `evaluate`, over all processes."""
@@ -35,7 +53,8 @@ class Trainer(ABC):
         """Learn from one batch, and return its line of metrics."""
         started = time.perf_counter()
         rate = rate_factor(self._optimizer_settings, self.steps_done, self.steps)
-        metrics = self._advance(rate)
+        with explained_failures():
+            metrics = self._advance(rate)
         timing = {"step": self.steps_done, "seconds": time.perf_counter() - started}
         return timing | metrics | {"lr": rate * self._optimizer_settings.lr}
 
@@ -51,13 +70,31 @@ class Trainer(ABC):
         """The HTML of a report on the finished run, if this task has one."""
         return None
 
+    def parts(self) -> dict[str, Part]:
+        return {"progress": Part(self, None)}
+
+    def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
+        """Views of all that is large, to save or to load into, less what `changed` keys make useless."""
+        return {}
+
+    def after_loading(self) -> None:  # noqa: B027
+        """Bring all else into line with the parts and the tensors."""
+
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model to a new folder."""
-        if process_index() > 0:
-            return
-        if Path(folder).is_file() or any(Path(folder).glob("*")):
+        """Write the model to a new folder. Every process must call it."""
+        if process_index() == 0 and (Path(folder).is_file() or any(Path(folder).glob("*"))):
             raise UserError(f"{folder} is not empty. Save the model to a new folder.")
-        self._write_model(Path(folder))
+        self._save(Path(folder))
 
     @abstractmethod
-    def _write_model(self, folder: Path) -> None: ...
+    def _save(self, folder: Path) -> None: ...
+
+
+def learner_parts(learner: Learner) -> dict[str, Part]:
+    """A user's estimator or objective may have state. Of the built-in ones, only the trust region has."""
+    estimator = learner.estimator if isinstance(learner.estimator, OwnEstimator) else None
+    objective = learner.objective if isinstance(learner.objective, OwnObjective | PenalisedRatio) else None
+    return {
+        "estimator": Part(estimator, ("algorithm.advantage",)),
+        "objective": Part(objective, ("algorithm.objective", "algorithm.trust_region")),
+    }

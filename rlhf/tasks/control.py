@@ -15,14 +15,17 @@ from rlhf.control.heads import choose_head
 from rlhf.control.making import DEFAULT_TIME_LIMIT, make_envs, time_limit
 from rlhf.control.normalisers import RewardNormaliser
 from rlhf.control.policy import ControlPolicy, PolicyConfig
+from rlhf.core.distributed import process_index
 from rlhf.core.seeds import Purpose
 from rlhf.recipe.control import ControlRecipe
-from rlhf.tasks.base import Metrics, Trainer
+from rlhf.tasks.base import Metrics, Part, Trainer
 from rlhf.terminal import note
 
 
 class ControlTrainer(Trainer):
     """`steps` and `steps_done` count environment steps, and one call of `step` takes many."""
+
+    KEPT = (*Trainer.KEPT, "episodes_done")
 
     def __init__(
         self, recipe: ControlRecipe, spec: EnvSpec, whole_episodes: bool = False, std_from_state: bool = False
@@ -63,7 +66,7 @@ class ControlTrainer(Trainer):
     def _play(self, choose: Choose, steps: int) -> Experience:
         """That many steps of each copy, and fewer at the run's end, or else one whole episode of each."""
         if self.envs.one_episode:
-            self.envs.reset([self.recipe.seed, Purpose.ENVIRONMENTS, self.steps_done])
+            self.envs.reset(self._stream(Purpose.ENVIRONMENTS))
         elif self.steps_done < self.steps:
             steps = min(steps, -(-(self.steps - self.steps_done) // self.envs.count))
         experience = self.envs.play(choose, None if self.envs.one_episode else steps)
@@ -71,8 +74,11 @@ class ControlTrainer(Trainer):
         self.reward_normaliser.observe(experience.rewards, experience.acted, experience.ended)
         return experience
 
+    def _stream(self, purpose: Purpose) -> list[int]:
+        return [self.recipe.seed, purpose, self.steps_before + self.steps_done]
+
     def _randomness(self) -> tuple[np.random.Generator, torch.Generator]:
-        random = np.random.default_rng([self.recipe.seed, Purpose.SAMPLING, self.steps_done])
+        random = np.random.default_rng(self._stream(Purpose.SAMPLING))
         return random, torch.Generator().manual_seed(int(random.integers(2**63)))
 
     def evaluate(self) -> Metrics:
@@ -87,8 +93,20 @@ class ControlTrainer(Trainer):
         figures = {"return": returns.mean(), "return_std": returns.std(), "length": lengths.mean()}
         return {name: float(value) for name, value in figures.items()} | {"episodes": len(returns)}
 
-    def _write_model(self, folder: Path) -> None:
-        self.policy.save(folder)
+    def parts(self) -> dict[str, Part]:
+        return super().parts() | {
+            "policy": Part(self.policy, ()),
+            "observations": Part(self.policy.normaliser, ()),
+            "rewards": Part(self.reward_normaliser, ("env", "algorithm.gamma")),
+        }
+
+    def after_loading(self) -> None:
+        """An environment's state cannot be saved in general, so each copy starts a new episode."""
+        self.envs.reset(self._stream(Purpose.ENVIRONMENTS))
+
+    def _save(self, folder: Path) -> None:
+        if process_index() == 0:
+            self.policy.save(folder)
 
 
 @contextmanager

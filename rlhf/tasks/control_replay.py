@@ -13,7 +13,7 @@ from rlhf.control.off_policy import OffPolicyLearner
 from rlhf.control.replay import ReplayBuffer, Transitions
 from rlhf.core.statistics import mean_metrics
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe
-from rlhf.tasks.base import Metrics
+from rlhf.tasks.base import Metrics, Part
 from rlhf.tasks.control import ControlTrainer
 from rlhf.terminal import note
 
@@ -21,6 +21,7 @@ STEPS_IN_A_LINE = 250
 
 
 class ReplayTrainer(ControlTrainer):
+    KEPT = (*ControlTrainer.KEPT, "_updates_due")
     learner: OffPolicyLearner | CompatibleLearner
 
     def __init__(self, recipe: OffPolicyRecipe | CompatibleRecipe, spec: EnvSpec) -> None:
@@ -49,7 +50,7 @@ class ReplayTrainer(ControlTrainer):
             experience = self._play(partial(self._explore, random, sampling), self.settings.rollout_steps)
             self.buffer.add(experience)
             self.policy.normaliser.observe(experience.observations[experience.acted])
-            after_warm_up = max(self.steps_done - max(before, self.settings.random_steps), 0)
+            after_warm_up = max(self.steps_done - max(before, self._warm_up), 0)
             due, self._updates_due = divmod(
                 self._updates_due + after_warm_up * self.settings.updates_per_step, 1
             )
@@ -59,6 +60,17 @@ class ReplayTrainer(ControlTrainer):
             ]
         return mean_metrics(updates)
 
+    def parts(self) -> dict[str, Part]:
+        made_by = ("network", "algorithm.name", "algorithm.twin_critics", "algorithm.temperature")
+        return super().parts() | {
+            "learner": Part(self.learner, made_by),
+            "buffer": Part(self.buffer, ("env",)),
+        }
+
+    @property
+    def _warm_up(self) -> int:
+        return self.settings.random_steps - self.steps_before
+
     def _explore(
         self,
         random: np.random.Generator,
@@ -67,7 +79,7 @@ class ReplayTrainer(ControlTrainer):
         acting: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The unscaled actions [envs, size], twice: they are also the draws that the buffer keeps."""
-        if self.steps_done < self.settings.random_steps:
+        if self.steps_done < self._warm_up:
             actions = random.uniform(-1, 1, (len(acting), self.envs.actions.size))
             return actions, actions
         actions = self.policy.choose(observations, sampling)[1]

@@ -1,8 +1,10 @@
 """Sampling outside training, as a run's recipe would."""
 
+from rlhf.core.budget import Budget
 from rlhf.errors import UserError
 from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import cast_parameters, context_length, load_config, load_tokenizer
+from rlhf.lm.loading import context_length, load_config, load_tokenizer
+from rlhf.lm.placement import Placement
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import random_streams
 from rlhf.lm.sampler import build_sampler
@@ -24,9 +26,11 @@ def generate(
         raise UserError(f"A prompt and {new_tokens} new tokens do not fit the model's {context} tokens.")
 
     device = default_device()
-    model = load_language_model(name, recipe.generation, max(map(len, prompt_ids)) + new_tokens, device)
-    cast_parameters(model, compute_dtype(recipe.precision, device))
-    sampler = build_sampler(model, renderer.stop_ids(model.model), token_budget(model.model))
+    placement = Placement(device, compute_dtype(recipe.precision, device))
+    model, _ = load_language_model(name, recipe.generation, max(map(len, prompt_ids)) + new_tokens)
+    placement.frozen(model, model.trunk.layers)
+    budget = Budget(token_budget(model.trunk.config, placement.dtype, device))
+    sampler = build_sampler(model, renderer.stop_ids(model.model), budget)
     replies = sampler.sample(prompt_ids, random_streams([seed], range(len(prompts)), new_tokens))
     texts = map(renderer.decode_reply, prompt_ids, replies.without_stops)
     return [{"prompt": prompt, "completion": text} for prompt, text in zip(prompts, texts, strict=True)]

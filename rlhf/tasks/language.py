@@ -1,35 +1,48 @@
-"""The set-up that the trainers of language models share."""
+"""What the trainers of language models share."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import PartialState
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.core.distributed import process_count
+from rlhf.core.distributed import process_count, process_index
 from rlhf.core.weights import Weights
 from rlhf.errors import UserError
-from rlhf.lm.hardware import compute_dtype, reuse_freed_memory
+from rlhf.lm.copies import Skeleton
+from rlhf.lm.hardware import compute_dtype, default_device, reuse_freed_memory
 from rlhf.lm.loading import quiet_transformers
+from rlhf.lm.lora import save_adapter_and_merge
+from rlhf.lm.placement import Placement
 from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
 from rlhf.tasks.base import Metrics, Trainer
+from rlhf.tasks.memory import Footprint, choose_sharding
 
 
 class LanguageTrainer(Trainer):
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     weights: Weights
+    _to_save: Skeleton[Any]
+    """The model or, with LoRA, peft's wrapper around it."""
+    _adds_embeddings = False
 
     def __init__(self, recipe: RewardRecipe | PolicyRecipe) -> None:
-        # This joins the launcher's process group, if there is one.
-        self.device = PartialState(cpu=not torch.cuda.is_available()).device
-        self.dtype = compute_dtype(recipe.precision, self.device)
         super().__init__(recipe.optimizer, recipe.seed)
+        self.device = default_device()
+        self.dtype = compute_dtype(recipe.precision, self.device)
+        self._has_adapter = recipe.lora is not None
         if recipe.batch_size < process_count():
             raise UserError(f"batch_size is {recipe.batch_size}, too few for {process_count()} processes.")
         if self.device.type == "cpu":
             reuse_freed_memory()
+
+    def _placement(self, footprint: Footprint) -> Placement:
+        self.sharded = choose_sharding(footprint, process_count())
+        return Placement(self.device, self.dtype, self.sharded)
 
     def _advance(self, rate: float) -> Metrics:
         self.weights.rate = rate
@@ -40,8 +53,28 @@ class LanguageTrainer(Trainer):
     @abstractmethod
     def _learn(self) -> Metrics: ...
 
-    def _write_model(self, folder: Path) -> None:
+    def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
+        return self.weights.state_dict()
+
+    def after_loading(self) -> None:
+        self.weights.follow_masters()
+
+    def _save(self, folder: Path) -> None:
         """The fp32 weights and the tokenizer, for plain `transformers`."""
-        with self.weights.in_full_precision(), quiet_transformers():
-            self.model.save_pretrained(folder)
+        finish = self._finisher()
+        with (
+            self._to_save.filled(self.weights.in_full_precision, torch.device("cpu")) as model,
+            quiet_transformers(),
+        ):
+            if process_index() > 0:
+                return
+            finish(model.get_base_model() if self._has_adapter else model)
+            if self._has_adapter:
+                model = save_adapter_and_merge(model, folder / "adapter", self._adds_embeddings)
+                self.tokenizer.save_pretrained(folder / "adapter")
+            model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+
+    @abstractmethod
+    def _finisher(self) -> Callable[[PreTrainedModel], None]:
+        """What adds this task's settings to the saved model. Every process takes part in making it."""

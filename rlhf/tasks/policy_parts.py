@@ -1,55 +1,141 @@
 """The models of a policy run, built from its recipe."""
 
+import copy
+
 import torch
-from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerBase
 
+from rlhf.core.weights import Groups
 from rlhf.errors import UserError
 from rlhf.lm.check import choose_paths
+from rlhf.lm.copies import Skeleton
 from rlhf.lm.critic import Critic
 from rlhf.lm.language_model import LanguageModel
-from rlhf.lm.loading import load_model
-from rlhf.recipe.schema import GenerationSettings, PolicyRecipe
+from rlhf.lm.layers import freeze_lower_layers, recompute_activations
+from rlhf.lm.loading import adapter_base, load_model
+from rlhf.lm.lora import Adapted, add_adapters, load_adapted_language_model, switch_off_adapters
+from rlhf.lm.placement import Placement
+from rlhf.recipe.schema import GenerationSettings, LoraSettings, PolicyRecipe
 from rlhf.reward.model import RewardModel
+from rlhf.terminal import note
 
 
 def load_language_model(
-    name: str, settings: GenerationSettings, longest: int, device: torch.device
-) -> LanguageModel:
-    """In fp32, on the fastest path that gives its own numbers for texts of up to `longest` tokens."""
-    model = LanguageModel(load_model(AutoModelForCausalLM, name, device), settings.temperature)
-    choose_paths(model, longest)
-    return model
+    name: str, settings: GenerationSettings, longest: int, keep_adapter: bool = False
+) -> tuple[LanguageModel, Adapted | None]:
+    """On the fastest path that gives its own numbers up to `longest` tokens. An adapter may be merged."""
+    adapted = load_adapted_language_model(name) if adapter_base(name) else None
+    if adapted is None:
+        model = load_model(AutoModelForCausalLM, name)
+    else:
+        model = adapted.get_base_model() if keep_adapter else adapted.merge_and_unload().requires_grad_(True)
+    language_model = LanguageModel(model, settings.temperature)
+    choose_paths(language_model, longest)
+    return language_model, adapted if keep_adapter else None
 
 
-def build_critic(recipe: PolicyRecipe, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase) -> Critic:
-    if recipe.critic_init == "policy":
-        return Critic.from_policy(policy, separate=recipe.critic == "separate")
+class PolicyModels:
+    """Policy, reference and critic. With LoRA they are three modules over one set of frozen weights."""
+
+    def __init__(
+        self,
+        recipe: PolicyRecipe,
+        placement: Placement,
+        tokenizer: PreTrainedTokenizerBase,
+        longest: int,
+        uses_critic: bool,
+    ) -> None:
+        self.recipe = recipe
+        self.policy, adapted = load_language_model(
+            recipe.model, recipe.generation, longest, bool(recipe.lora)
+        )
+        freeze_lower_layers(self.policy.trunk.layers, recipe.freeze)
+        adapter_is_new = adapted is None and recipe.lora is not None
+        if recipe.lora:
+            adapted = (
+                _continued(adapted, recipe.lora) if adapted else add_adapters(self.policy.model, recipe.lora)
+            )
+        self.reference = (
+            placement.copy(self.policy, learns=False) if recipe.reference_kl.coefficient else None
+        )
+        if self.reference and adapter_is_new:
+            switch_off_adapters(self.reference)
+        self.critic = self._build_critic(placement, tokenizer) if uses_critic else None
+        self.to_save = Skeleton(adapted or self.policy.model)
+        self.to_sample = Skeleton(self.policy) if placement.sharded else None
+        self._place(placement)
+
+    def _place(self, placement: Placement) -> None:
+        models: list[LanguageModel | Critic] = [self.policy, *([self.critic] if self.critic else [])]
+        trunks = [model.trunk for model in models if model.trunk is not None]
+        bases = [trunk.layers for trunk in trunks]
+        for base in bases if self.recipe.activation_checkpointing else ():
+            recompute_activations(base)
+        passes, self.weights = placement.learning(models, bases, self._groups, self.recipe.optimizer)
+        for trunk in trunks:
+            trunk.passes = passes
+        # Last, so that a weight that it shares has its fp32 value kept before it is rounded.
+        if self.reference:
+            self.reference.trunk.passes = placement.frozen(self.reference, self.reference.trunk.layers)
+
+    def _groups(self) -> Groups:
+        settings, critic = self.recipe.optimizer, self.critic
+        groups = [(dict(self.policy.model.named_parameters("model")), settings.lr)]
+        if critic is not None:
+            groups.append((dict(critic.named_parameters("critic", recurse=False)), settings.value_head_lr))
+        if critic is not None and critic.trunk is not None:
+            lr = settings.lr if settings.critic_lr is None else settings.critic_lr
+            groups.append((dict(critic.trunk.named_parameters("critic")), lr))
+        return groups
+
+    def _build_critic(self, placement: Placement, tokenizer: PreTrainedTokenizerBase) -> Critic:
+        recipe = self.recipe
+        if recipe.critic_init == "reward":
+            return _critic_from_reward(recipe, tokenizer)
+        # It starts at 0 everywhere, so that a new head adds no noise to the first advantages.
+        weight = torch.zeros_like(self.policy.model.get_output_embeddings().weight[:1])
+        if recipe.critic == "shared":
+            return Critic(weight)
+        trunk = self.policy.trunk
+        return Critic(
+            weight,
+            trunk=placement.copy(trunk, learns=True)
+            if recipe.lora
+            else copy.deepcopy(trunk).requires_grad_(True),
+        )
+
+
+def _continued(adapted: Adapted, wanted: LoraSettings) -> Adapted:
+    config = adapted.peft_config["default"]
+    if (
+        wanted.rank not in (config.r, LoraSettings().rank)
+        or wanted.alpha not in (None, config.lora_alpha)
+        or wanted.modules
+    ):
+        raise UserError(
+            f"lora: the model is an adapter, which keeps its rank of {config.r}, its alpha and its modules. "
+            "Write lora: {} to train it on, or lora: null to merge it and train every weight."
+        )
+    note(f"The model's own adapter, of rank {config.r}, goes on learning.")
+    return adapted
+
+
+def _critic_from_reward(recipe: PolicyRecipe, tokenizer: PreTrainedTokenizerBase) -> Critic:
     name, reward = next((reward.model, reward) for reward in recipe.rewards if reward.model)
     # Loaded anew, since the copy that scores is frozen and may be rounded to bf16.
-    source = RewardModel.load(name, "fp32", policy.trunk.device, reward.label)
+    source = RewardModel.load(name, "fp32", "cpu", reward.label)
     trunk = source.scorer.trunk if source.scorer.model.config.num_labels == 1 else None
     if trunk is None or not tokenizer.get_vocab().items() <= source.renderer.tokenizer.get_vocab().items():
         raise UserError(
             f"critic_init: reward needs a decoder with the policy's tokenizer and one output, "
             f"and {name} is not one. Set critic_init to policy."
         )
+    trunk.requires_grad_(True)
+    if recipe.lora:
+        add_adapters(trunk.layers, recipe.lora)
     head, weight = source.scorer.model.score, reward.weight / source.temperature
     bias = (0.0 if head.bias is None else float(head.bias)) - source.offset
-    return Critic(weight * head.weight, weight * bias, trunk.requires_grad_(True))
-
-
-def parameter_groups(
-    recipe: PolicyRecipe, policy: LanguageModel, critic: Critic | None
-) -> list[tuple[list[nn.Parameter], float]]:
-    settings = recipe.optimizer
-    groups = [(list(policy.parameters()), settings.lr)]
-    if critic is not None:
-        groups.append(([critic.weight, critic.bias], settings.value_head_lr))
-    if critic is not None and critic.trunk is not None:
-        lr = settings.lr if settings.critic_lr is None else settings.critic_lr
-        groups.append((list(critic.trunk.parameters()), lr))
-    return groups
+    return Critic(weight * head.weight, weight * bias, trunk)
 
 
 def sampling_config(

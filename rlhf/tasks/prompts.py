@@ -9,7 +9,7 @@ from rlhf.lm.collector import RenderedPrompt
 from rlhf.lm.loading import context_length, load_config
 from rlhf.lm.rendering import Fitted, Renderer, keep_fitting
 from rlhf.recipe.schema import PolicyRecipe
-from rlhf.reward.model import RewardModel
+from rlhf.reward.view import RewardView
 
 SAMPLED_PROMPTS = 200
 
@@ -23,7 +23,7 @@ class Prompts:
         name: str,
         renderer: Renderer,
         recipe: PolicyRecipe,
-        judges: list[RewardModel],
+        judges: list[RewardView],
     ) -> None:
         context = context_length(load_config(recipe.model), renderer.tokenizer)
         new_tokens = recipe.generation.max_new_tokens
@@ -61,7 +61,7 @@ class Prompts:
 
 
 def _room_for_prompt(
-    judge: RewardModel, renderer: Renderer, rows: Sequence[PromptRow], new_tokens: int
+    judge: RewardView, renderer: Renderer, rows: Sequence[PromptRow], new_tokens: int
 ) -> int:
     """The prompts show how many of the reward model's tokens one of the policy's makes."""
     sample = " ".join(text_of(row.prompt)[:1000] for row in rows[:SAMPLED_PROMPTS])
@@ -72,7 +72,7 @@ def _room_for_prompt(
     reply = math.ceil(new_tokens * theirs / max(ours, 1))
     if reply >= judge.max_tokens:
         raise UserError(
-            f"The reward model {judge.scorer.model.name_or_path} takes {judge.max_tokens} tokens, "
+            f"The reward model {judge.name} takes {judge.max_tokens} tokens, "
             f"and a reply can be about {reply} of them. Lower generation.max_new_tokens."
         )
     return judge.max_tokens - reply

@@ -1,42 +1,35 @@
 """`task: reward`: fit a Bradley-Terry reward model to preference pairs."""
 
 import math
-import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from rlhf.core.distributed import gather, own_share, total
-from rlhf.core.weights import Weights
+from rlhf.core.budget import Budget
 from rlhf.data.rows import Pair
 from rlhf.data.splits import Splits
-from rlhf.lm.loading import (
-    context_length,
-    freeze_lower_layers,
-    load_config,
-    load_tokenizer,
-    quiet_transformers,
-)
-from rlhf.lm.lora import Adapter
+from rlhf.lm.copies import Skeleton
+from rlhf.lm.layers import freeze_lower_layers, recompute_activations
+from rlhf.lm.lora import add_adapters
 from rlhf.lm.packing import Ids
-from rlhf.lm.rendering import Renderer
 from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import RewardRecipe
 from rlhf.reward.concerns import concerns
 from rlhf.reward.figures import measure
-from rlhf.reward.model import CONFIG_KEY
 from rlhf.reward.preferences import fit_temperature, preference_loss, wins
 from rlhf.reward.scorer import Scorer
 from rlhf.reward.selection import BestWeights
 from rlhf.reward.sharing import backward_pairs
 from rlhf.reward.untrained import choose_pad_token, load_with_score_head
+from rlhf.reward.view import CONFIG_KEY
 from rlhf.runs.report_card import MISTAKES_SHOWN, Mistake, report_card
-from rlhf.tasks.base import Metrics
+from rlhf.tasks.base import Metrics, Part
 from rlhf.tasks.language import LanguageTrainer
+from rlhf.tasks.memory import Footprint
 from rlhf.tasks.reward_parts import PairRenderer, plan_batches
 
 VALIDATIONS = 4
@@ -47,44 +40,53 @@ class RewardTrainer(LanguageTrainer):
     def __init__(self, recipe: RewardRecipe, rows: Splits[Pair]) -> None:
         super().__init__(recipe)
         self.recipe, self.held_out, self.overlap = recipe, rows.held_out, rows.overlap
-        config, self.tokenizer = load_config(recipe.model), load_tokenizer(recipe.model)
-        limit = min(recipe.data.max_tokens, context_length(config, self.tokenizer))
-        self.render = PairRenderer(Renderer(self.tokenizer, recipe.chat), limit)
+        self.render = PairRenderer(recipe)
+        self.tokenizer = self.render.renderer.tokenizer
         self.train_pairs = self.render.fitting(rows.train, "training")
         self.validation_pairs = self.render.fitting(rows.validation, "validation")
         self.eval_pairs = self.render.fitting(rows.eval, "evaluation")
         self._batches, self.steps = plan_batches(self.train_pairs, recipe)
 
-        self.model = load_with_score_head(recipe.model, self.device)
-        self._added_token = choose_pad_token(
-            self.model, self.tokenizer, self.render.used_ids, self.render.last_ids
+        placement = self._placement(Footprint(recipe, self.render.longest))
+        self.model = model = load_with_score_head(recipe.model)
+        self._adds_embeddings = choose_pad_token(
+            model, self.tokenizer, self.render.used_ids, self.render.last_ids
         )
-        freeze_lower_layers(self.model, recipe.freeze)
-        self.scorer = Scorer(self.model, limit)
-        self.adapter = Adapter(self.model, recipe.lora) if recipe.lora else None
-        self.weights = Weights([(self.model.parameters(), recipe.optimizer.lr)], recipe.optimizer, self.dtype)
-        self.token_budget = recipe.token_budget or token_budget(self.model)
+        freeze_lower_layers(model.base_model, recipe.freeze)
+        self.scorer = Scorer(model, self.render.limit)
+        self._to_save = Skeleton(
+            add_adapters(model, recipe.lora, is_classifier=True) if recipe.lora else model
+        )
+        if recipe.activation_checkpointing:
+            recompute_activations(model.base_model)
+        passes, self.weights = placement.learning(
+            [model],
+            [model.base_model],
+            lambda: [(dict(model.named_parameters("model")), recipe.optimizer.lr)],
+            recipe.optimizer,
+        )
+        tokens = recipe.token_budget or token_budget(model.config, self.dtype, self.device)
+        self.scorer.place(passes, Budget(tokens, may_shrink=not self.sharded))
         self._best = BestWeights(self.weights)
         self._scores: dict[str, Tensor] = {}
         """For the present weights, by the name of the split."""
 
     def _learn(self) -> Metrics:
-        batch = [self.train_pairs[place] for place in next(self._batches)]
-        pairs = [batch[place] for place in own_share(len(batch))]
+        pairs = [self.train_pairs[place] for place in next(self._batches)]
         texts = [self.render(pair) for pair in pairs]
 
         def loss(scores: Tensor, places: np.ndarray) -> Tensor:
             # Over the largest batch, so that a pair weighs the same in a batch that is not full.
             return self._loss(scores, [pairs[place] for place in places]).sum() / self.recipe.batch_size
 
-        scores = backward_pairs(self.scorer, texts, loss, self.token_budget)
+        scores = backward_pairs(self.scorer, texts, loss)
         leads = scores[:, 0] - scores[:, 1]
         metrics = {
-            "loss": float(total(self._loss(scores, pairs))) / len(batch),
-            "accuracy": float(total(wins(leads))) / len(batch),
-            "margin": float(total(leads)) / len(batch),
-            "pairs": len(batch),
-            "tokens": sum(gather([sum(len(ids) for pair in texts for ids in pair)])),
+            "loss": float(self._loss(scores, pairs).mean()),
+            "accuracy": float(wins(leads).mean()),
+            "margin": float(leads.mean()),
+            "pairs": len(pairs),
+            "tokens": sum(len(ids) for pair in texts for ids in pair),
             "grad_norm": self.weights.step(),
         }
         self._scores.clear()
@@ -157,23 +159,24 @@ class RewardTrainer(LanguageTrainer):
         scores = self._scored([found.ids for found in fits if found])
         return float(wins(scores[:, 0] - scores[:, 1]).mean()) if len(scores) else None
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        # Here and not in `_write_model`, because every process takes part in scoring.
+    def parts(self) -> dict[str, Part]:
+        return super().parts() | {"best": Part(self._best, None)}
+
+    def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
+        return super().tensors() | self._best.tensors()
+
+    def after_loading(self) -> None:
+        super().after_loading()
+        self._batches = islice(self._batches, self.steps_before + self.steps_done, None)
+        self._scores.clear()
+        if self.steps_done < self.steps:
+            self._best.go_on()
+
+    def _finisher(self) -> Callable[[PreTrainedModel], None]:
         offset = float(self._split_scores("validation" if self.validation_pairs else "eval").mean())
         chat = self.recipe.chat.model_dump(mode="json", exclude={"template"})  # The tokenizer holds that.
-        setattr(
-            self.model.config, CONFIG_KEY, {"offset": offset, "temperature": self.temperature, "chat": chat}
-        )
-        super().save(folder)
-
-    def _write_model(self, folder: Path) -> None:
-        if self.adapter is None:
-            return super()._write_model(folder)
-        with self.weights.in_full_precision(), quiet_transformers():
-            self.adapter.merged().save_pretrained(folder)
-            self.adapter.save(folder / "adapter", with_embeddings=self._added_token)
-            for home in (folder, folder / "adapter"):
-                self.tokenizer.save_pretrained(home)
+        section = {"offset": offset, "temperature": self.temperature, "chat": chat}
+        return lambda model: setattr(model.config, CONFIG_KEY, section)
 
     def _leads(self, split: str) -> Tensor:
         """[pairs]"""
@@ -188,6 +191,5 @@ class RewardTrainer(LanguageTrainer):
         return self._scores[split]
 
     def _scored(self, pairs: list[list[Ids]]) -> Tensor:
-        """[pairs, 2] Each process scores its share."""
-        texts = [ids for place in own_share(len(pairs)) for ids in pairs[place]]
-        return torch.tensor(gather(self.scorer.score_all(texts, self.token_budget).tolist())).view(-1, 2)
+        """[pairs, 2]"""
+        return self.scorer.score_together([ids for pair in pairs for ids in pair]).cpu().view(-1, 2)

@@ -6,14 +6,18 @@ from itertools import accumulate
 
 from rlhf.data.order import grouped_batches
 from rlhf.data.rows import Pair
+from rlhf.lm.loading import load_config
 from rlhf.lm.packing import Ids
-from rlhf.lm.rendering import Renderer, keep_fitting
+from rlhf.lm.rendering import keep_fitting
 from rlhf.recipe.schema import RewardRecipe
+from rlhf.reward.view import RewardView
 
 
 class PairRenderer:
-    def __init__(self, renderer: Renderer, limit: int) -> None:
-        self.renderer, self.limit = renderer, limit
+    def __init__(self, recipe: RewardRecipe) -> None:
+        view = RewardView.of(recipe.model, load_config(recipe.model), recipe.chat)
+        self.renderer, self.limit = view.renderer, min(recipe.data.max_tokens, view.max_tokens)
+        self.longest = 0
         self.used_ids: set[int] = set()
         self.last_ids: set[int] = set()
         """Of the texts that `fitting` has seen."""
@@ -25,6 +29,7 @@ class PairRenderer:
             pairs, lambda pair: self.renderer.replies(pair.prompt, pair.replies, self.limit), limit, name
         ):
             kept.append(pair)
+            self.longest = max(self.longest, *map(len, fit.ids))
             self.used_ids.update(*fit.ids)
             self.last_ids.update(ids[-1] for ids in fit.ids)
         return kept

@@ -1,93 +1,84 @@
-"""A trainer's whole run: evaluate, train, evaluate again, and save."""
+"""A trainer's whole run: evaluate, train with checkpoints, save, and evaluate again."""
 
-import os
-import platform
-import sys
 import time
 from typing import Any
 
-import torch
+from safetensors import SafetensorError
 
-from rlhf.core.distributed import process_count, process_index, wait_for_all
+from rlhf.core.distributed import process_index, wait_for_all
+from rlhf.errors import RunFailed
 from rlhf.recipe.schema import Recipe
 from rlhf.runs.folder import Run
-from rlhf.runs.model_card import model_card, run_length
+from rlhf.runs.model_card import run_length
 from rlhf.runs.progress import progress
-from rlhf.runs.tables import headline_rows, print_samples, print_table
+from rlhf.runs.signals import deferred_stops
 from rlhf.tasks.base import Trainer
+from rlhf.tasks.checkpointing import capture_parts
+from rlhf.tasks.keeper import Keeper, way_on
+from rlhf.tasks.results import SAMPLES_SHOWN, describe_hardware, publish
 from rlhf.terminal import note
-from rlhf.version import __version__
-
-SAMPLES_SHOWN = 6
 
 
-def run_to_end(trainer: Trainer, recipe: Recipe, run: Run) -> None:
-    started = time.perf_counter()
-    is_main = process_index() == 0
+class Running:
+    def __init__(self, trainer: Trainer, recipe: Recipe, run: Run, notes: dict[str, Any]) -> None:
+        """`notes` are a checkpoint's, if the trainer has resumed from one."""
+        self.trainer, self.recipe, self.run, self.notes = trainer, recipe, run, notes
+        self._started = time.perf_counter() - notes.get("seconds", 0)
+        self._is_main = process_index() == 0
+        self._keeper = Keeper(trainer, run, recipe.checkpoint, self._present_notes)
 
-    def log_samples(split: str) -> None:
-        if is_main:
-            run.append(
-                "samples.jsonl",
-                [{"step": trainer.steps_done, "split": split} | row for row in trainer.samples],
-            )
+    def to_end(self) -> None:
+        trainer = self.trainer
+        note(f"{run_length(self.recipe, trainer.steps)} on {describe_hardware(trainer)}.")
+        try:
+            if self._is_main:
+                self.run.rewind(self.notes.get("log_sizes", {}))
+            if not self.notes:
+                self.notes = {"before": self._evaluate(), "samples_before": trainer.samples[:SAMPLES_SHOWN]}
+            self._train()
+            after = self._evaluate()
+            if self._is_main:
+                publish(trainer, self.recipe, self.run, self.notes, after, self._seconds())
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise RunFailed(f"Cannot write to {self.run.path}: {cause}. {way_on(self.run)}") from error
+        note(f"The model is in {self.run.model}")
+        wait_for_all()
 
-    hardware = _hardware(trainer)
-    note(f"{run_length(recipe, trainer.steps)} on {hardware['device']}, in {hardware['precision']}.")
-    before, samples_before = trainer.evaluate(), trainer.samples
-    log_samples("eval")
-    with progress(trainer.steps) as show:
-        while trainer.steps_done < trainer.steps:
-            metrics = trainer.step()
-            if is_main:
-                run.append("metrics.jsonl", [metrics])
-            log_samples("train")
-            show(metrics)
-    # Saved first, so that a reward that fails in the last evaluation does not cost the model.
-    trainer.save(run.partial_model)
-    if is_main:
-        run.keep_model()
-    after = trainer.evaluate()
-    log_samples("eval")
+    def _train(self) -> None:
+        trainer, first = self.trainer, self.trainer.steps_done
+        with deferred_stops() as signals:
+            with progress(first, trainer.steps) as show:
+                while (step := trainer.steps_done) < trainer.steps:
+                    metrics = trainer.step()
+                    if self._is_main:
+                        self.run.append("metrics.jsonl", [metrics])
+                    self._log_samples("train")
+                    show(metrics)
+                    if step == first and self.recipe.checkpoint.keep:
+                        capture_parts(trainer)  # State that cannot be kept is refused now, and not hours in.
+                    self._keeper.after_step(signals)
+            # The model goes first, in case the disk has room for only one.
+            trainer.save(self.run.partial_model)
+            if self._is_main:
+                self.run.keep_model()
+            self._keeper.save()
+            self._keeper.after_step(signals)
 
-    if is_main:
-        summary = {
-            "task": recipe.task,
-            "steps": trainer.steps_done,
-            "seconds": time.perf_counter() - started,
-            "eval": {"before": before, "after": after},
-            "versions": _versions(),
-            "hardware": hardware,
-        }
-        (run.model / "README.md").write_text(model_card(recipe, summary), "utf-8")
-        if page := trainer.report(run.path.name, summary):
-            (run.path / "report.html").write_text(page, "utf-8")
-        run.finish(summary)
-        if trainer.samples:
-            print_samples(samples_before[:SAMPLES_SHOWN], trainer.samples[:SAMPLES_SHOWN])
-        heading, *rows = headline_rows(before, after)
-        print_table(heading, rows)
-        for concern in after.get("concerns", []):
-            print(f"- {concern}")
-        if page:
-            note(f"The report card is {run.path / 'report.html'}")
-    note(f"The model is in {run.model}")
-    wait_for_all()
+    def _evaluate(self) -> dict[str, Any]:
+        figures = self.trainer.evaluate()
+        self._log_samples("eval")
+        return figures
 
+    def _log_samples(self, split: str) -> None:
+        if self._is_main:
+            mark = {"step": self.trainer.steps_done, "split": split}
+            self.run.append("samples.jsonl", [mark | row for row in self.trainer.samples])
 
-def _versions() -> dict[str, str]:
-    used = [name for name in ("torch", "transformers", "accelerate", "gymnasium") if name in sys.modules]
-    packages = {name: str(sys.modules[name].__version__) for name in used}
-    return {"python": platform.python_version(), "rlhf": __version__} | packages
+    def _seconds(self) -> dict[str, float]:
+        """Over all attempts, less the steps that a crash lost."""
+        saving = self.notes.get("checkpoint_seconds", 0) + self._keeper.seconds
+        return {"seconds": time.perf_counter() - self._started, "checkpoint_seconds": saving}
 
-
-def _hardware(trainer: Trainer) -> dict[str, Any]:
-    is_cuda = trainer.device.type == "cuda"
-    return {
-        "device": torch.cuda.get_device_name(trainer.device) if is_cuda else "cpu",
-        "architecture": platform.machine(),
-        "cores": os.cpu_count(),
-        "threads": trainer.threads,
-        "processes": process_count(),
-        "precision": "bf16" if trainer.dtype == torch.bfloat16 else "fp32",
-    }
+    def _present_notes(self) -> dict[str, Any]:
+        return self.notes | self._seconds() | {"log_sizes": self.run.log_sizes()}

@@ -28,7 +28,7 @@ class StatePolicy(nn.Module):
         self.logits = nn.Parameter(torch.tensor([[0.1, 0.6], [-0.5, 0.4], [0.9, -0.2]]))
         self.values = nn.Parameter(torch.tensor([4.0, -2.0, 0.7]))  # Far from right.
 
-    def split(self, rollout):
+    def split(self, rollout, needs):
         return [torch.arange(len(rollout))]
 
     def mark_old(self):

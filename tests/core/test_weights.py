@@ -10,7 +10,7 @@ from rlhf.errors import TrainingDiverged
 
 def make_weights(lr, dtype=torch.float32, **settings):
     parameter = nn.Parameter(torch.ones(2))
-    weights = Weights([([parameter], lr)], OptimizerSettings(**settings), dtype)
+    weights = Weights([({"own": parameter}, lr)], OptimizerSettings(**settings), dtype)
     return parameter, weights
 
 
@@ -19,8 +19,8 @@ def test_updates_too_small_for_bf16_add_up_in_the_master_weights():
     for _ in range(100):
         parameter.sum().backward()
         weights.step()
-    with weights.in_full_precision():  # With a constant gradient, Adam moves by its rate in each step.
-        assert_close(parameter.data, torch.full((2,), 1 - 1e-4), atol=3e-6, rtol=0)
+    # With a constant gradient, Adam moves by its rate in each step.
+    assert_close(weights.in_full_precision(parameter), torch.full((2,), 1 - 1e-4), atol=3e-6, rtol=0)
     assert parameter.dtype == torch.bfloat16 and parameter.tolist() == [1, 1]
 
 
@@ -40,7 +40,9 @@ def test_gradients_add_up_in_fp32():
 
 def test_each_group_is_clipped_on_its_own():
     large, small = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(1))
-    weights = Weights([([large], 1), ([small], 1)], OptimizerSettings(betas=(0, 0)), torch.float32)
+    weights = Weights(
+        [({"large": large}, 1), ({"small": small}, 1)], OptimizerSettings(betas=(0, 0)), torch.float32
+    )
     (large @ torch.tensor([30.0, 40.0]) + 0.5 * small[0]).backward()
     assert weights.step() == 50
     applied = [optimizer.means[0] for optimizer in weights.optimizers]

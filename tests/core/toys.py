@@ -48,7 +48,7 @@ class TablePolicy(nn.Module):
         self.values = nn.Parameter(torch.zeros(steps))
         self.micro_batch = micro_batch
 
-    def split(self, rollout):
+    def split(self, rollout, needs):
         return [rows for rows in torch.arange(len(rollout)).split(self.micro_batch) if len(rows)]
 
     def mark_old(self):
@@ -85,6 +85,9 @@ class GradientRecorder:
     def __init__(self, policy):
         self.policy, self.gradients = policy, []
 
+    def clear_gradients(self):
+        self.policy.zero_grad()
+
     def step(self):
         self.gradients.append({name: p.grad for name, p in self.policy.named_parameters()})
         self.policy.zero_grad()
@@ -100,5 +103,5 @@ def gradient(policy, rollout, leash=None, **settings):
 
 
 def make_learner(policy, lr, **settings):
-    weights = Weights([(policy.parameters(), lr)], OptimizerSettings(), torch.float32)
+    weights = Weights([(dict(policy.named_parameters()), lr)], OptimizerSettings(), torch.float32)
     return Learner(policy, weights, build_algorithm(TokenAlgorithmSettings(**settings)))

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from rlhf import UserError
+from rlhf.core.budget import Budget
 from rlhf.lm.language_model import Episodes
 from rlhf.lm.plain_sampler import PlainSampler
 from rlhf.lm.replies import random_streams
@@ -48,7 +49,7 @@ def test_outputs_and_gradients_match_the_plain_pass(family):
 def test_the_distribution_sampled_is_the_distribution_scored(family):
     plain = make_model(family)
     stops = list(range(100, 125))
-    sampler = build_sampler(checked(copy.deepcopy(plain), temperature=0.7), stops, token_budget=12)
+    sampler = build_sampler(checked(copy.deepcopy(plain), temperature=0.7), stops, Budget(12))
     replies = sampler.sample(EPISODES.prompts, random_streams([1], range(6), 12))
     assert len({len(reply) for reply in replies.ids}) > 1
     for row, (prompt, reply) in enumerate(zip(EPISODES.prompts, replies.ids, strict=True)):
@@ -59,8 +60,8 @@ def test_the_distribution_sampled_is_the_distribution_scored(family):
 def test_both_samplers_draw_the_same_replies():
     model, uniforms = checked(make_model()), random_streams([2], range(6), 10)
     stops = list(range(100, 130))
-    own = DecodeLoop(model, stops, 512).sample(EPISODES.prompts, uniforms)
-    plain = PlainSampler(model, stops).sample(EPISODES.prompts, uniforms)
+    own = DecodeLoop(model, stops, Budget(512)).sample(EPISODES.prompts, uniforms)
+    plain = PlainSampler(model, stops, Budget(512)).sample(EPISODES.prompts, uniforms)
     assert (own.ids, own.finished) == (plain.ids, plain.finished)
     assert set(own.finished) == {True, False}
 

@@ -1,17 +1,23 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from rlhf.core.budget import Budget
 from rlhf.lm import sizes
 from rlhf.lm.language_model import Episodes
-from rlhf.lm.loading import cast_parameters
+from rlhf.lm.placement import Placement
 from rlhf.lm.plain_sampler import PlainSampler
 from rlhf.lm.replies import draw, random_streams
 from rlhf.lm.sampler import DecodeLoop
 from tests.tiny import checked, make_model, plain_log_softmax
 
 PROMPTS = [[5, 6, 7], [8], [5, 6, 9, 10, 11, 12], [5, 6, 7], [30, 31]]
-SAMPLERS = {"own": lambda model, stops: DecodeLoop(model, stops, 512), "plain": PlainSampler}
+SAMPLERS = {
+    "own": partial(DecodeLoop, budget=Budget(512)),
+    "plain": partial(PlainSampler, budget=Budget(512)),
+}
 
 
 def test_each_token_takes_a_share_of_the_unit_interval_equal_to_its_probability():
@@ -50,7 +56,7 @@ def test_every_stop_id_ends_a_reply_and_a_cut_off_one_stays_as_sampled(kind):
 
 
 def test_a_reply_depends_on_its_own_stream_and_not_on_the_batch(monkeypatch):
-    sampler = DecodeLoop(checked(make_model("gpt2")), list(range(100, 130)), 512)
+    sampler = DecodeLoop(checked(make_model("gpt2")), list(range(100, 130)), Budget(512))
     together = sampler.sample(PROMPTS, random_streams([7], range(5), 9)).ids
     alone = [sampler.sample([PROMPTS[row]], random_streams([7], [row], 9)).ids[0] for row in range(5)]
     monkeypatch.setattr(sizes, "MAX_DECODE_ROWS", 2)
@@ -64,7 +70,7 @@ def test_in_bf16_sampler_and_learner_agree_although_the_logits_share_a_large_off
     model = checked(make_model("gpt2", tie_word_embeddings=False))
     model.model.transformer.ln_f.weight.data[0], model.model.transformer.ln_f.bias.data[0] = 0, 100
     model.model.lm_head.weight.data[:, 0] = -1
-    cast_parameters(model, torch.bfloat16)
+    Placement(torch.device("cpu"), torch.bfloat16).frozen(model, model.trunk.layers)
     replies = SAMPLERS[kind](model, []).sample(PROMPTS, random_streams([0], range(5), 8))
     scored = model.log_prob(Episodes(PROMPTS, replies.ids))
     assert (replies.log_prob.flatten() - scored).abs().mean() < 0.02  # Uncentred, bf16 steps by 0.5 here.

@@ -51,7 +51,7 @@ def test_an_exponent_is_a_number_in_files_and_flags(load):
         ("steps: 1\nsteps: 2", [], "steps is given twice\n.*line 5"),
         ("data: {train: [", [], "Cannot read the recipe"),
         ("seed: !!python/object/apply:os.getpid []", [], "could not determine a constructor"),
-        ("lora: {rank: 4}", [], "LoRA is not supported yet"),
+        ("checkpoint: {every: 4}", [], "Did you mean every_steps"),
         ("reference_kl: {coefficient: 0, target: 1}", [], "cannot adapt"),
         ("extends: r.yaml", [], "extends itself"),
         ("extends: quickstrat", [], "Did you mean quickstart"),

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import rlhf
 from rlhf import UserError
 from rlhf.data.rows import Completion, PromptRow, as_messages
+from rlhf.lm.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.reward.functions import RewardFunction
 from rlhf.reward.mix import RewardMix
@@ -32,7 +33,7 @@ def mix(*rewards):
     functions = {
         at: RewardFunction(part, [COMPLETIONS[0].row]) for at, part in enumerate(settings) if part.function
     }
-    return RewardMix(settings, functions, "fp32", torch.device("cpu"))
+    return RewardMix(settings, functions, Placement(torch.device("cpu"), torch.float32))
 
 
 def test_a_function_gets_trls_arguments_in_the_form_of_each_row():

@@ -152,7 +152,7 @@ def test_a_separate_critic_can_start_from_the_reward_model(policy_recipe, chat_m
 
     trainer.step()  # The critic learns, and the reward must not.
     (part,) = trainer.collector.reward.parts.values()
-    assert_close(part.source.scorer.model.state_dict(), plain.state_dict())
+    assert_close(part.source.members[0].scorer.model.state_dict(), plain.state_dict())
 
 
 def test_a_critic_cannot_start_from_an_encoder(policy_recipe, encoder_model):

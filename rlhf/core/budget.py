@@ -1,0 +1,40 @@
+"""The size of a micro-batch, which shrinks when memory runs out."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from rlhf.terminal import note
+
+T = TypeVar("T")
+FEWEST_TOKENS = 64
+
+
+@dataclass
+class Budget:
+    tokens: int
+    may_shrink: bool = True
+    """Not with sharded models, where a process cannot repeat a pass by itself."""
+    share: float = 1.0
+    """How much of the first budget is left. The decode cache shrinks by as much."""
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """`work` must be safe to start again, and must not wait for another process."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not (is_out_of_memory(error) and self.may_shrink and self.tokens > FEWEST_TOKENS):
+                    raise
+            gc.collect()  # Out here, the error no longer holds the failed pass's tensors.
+            torch.cuda.empty_cache()
+            self.tokens, self.share = self.tokens // 2, self.share / 2
+            note(f"Out of memory. Going on with a token_budget of {self.tokens:,}.", on_any_process=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # A CPU's allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,0 +1,78 @@
+"""A run's checkpoints as folders: which there are, and whether each is as it was written."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from rlhf.errors import UserError
+from rlhf.runs.disk import digest, discard
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+class _Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Manifest(_Versioned):
+    steps: int
+    """The run's planned length."""
+    processes: int
+    files: dict[str, str]
+    """The SHA-256 of each file, by name."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    def manifest(self) -> Manifest | None:
+        """None if it cannot be read."""
+        try:
+            text = (self.path / MANIFEST).read_bytes()
+            if _Versioned.model_validate_json(text).format_version > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
+            return Manifest.model_validate_json(text)
+        except (OSError, ValidationError):
+            return None
+
+    def damaged_files(self, part: int, parts: int) -> list[str]:
+        """Among every `parts`th file, so that processes can share the reading."""
+        if (manifest := self.manifest()) is None:
+            return [MANIFEST]
+        own = sorted(manifest.files)[part::parts]
+        return [
+            name
+            for name in own
+            if not (self.path / name).is_file() or digest(self.path / name) != manifest.files[name]
+        ]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    path: Path
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / f"step-{step}")
+
+    def newest_first(self) -> list[Checkpoint]:
+        found = [
+            Checkpoint(path) for path in self.path.glob("step-*") if re.fullmatch(r"step-\d+", path.name)
+        ]
+        return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+    def planned_steps(self) -> int:
+        return max(
+            (manifest.steps for found in self.newest_first() if (manifest := found.manifest())), default=0
+        )
+
+    def prune(self, keep: int) -> None:
+        for old in self.newest_first()[keep:]:
+            discard(old.path)

@@ -1,0 +1,62 @@
+"""Writing so that a crash leaves a file or a folder whole or absent."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+
+def partial(path: Path) -> Path:
+    """Where `path` is written until it is whole. Nothing ever reads it there."""
+    return path.with_name(f"{path.name}.partial")
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk. Windows cannot open a folder."""
+    if os.name == "posix" or path.is_file():
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def commit(path: Path) -> None:
+    """Give `partial(path)` its final name."""
+    for written in [*partial(path).rglob("*"), partial(path)]:
+        sync(written)
+    if path.is_dir():
+        discard(path)
+    partial(path).replace(path)
+    sync(path.parent)
+
+
+def discard(folder: Path) -> None:
+    """It loses its name first, so that no half of it is taken for the whole."""
+    doomed = folder.with_name(f"{folder.name}.old.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def write_text(path: Path, text: str) -> None:
+    partial(path).write_text(text, "utf-8")
+    commit(path)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def to_json(content: dict[str, Any], indent: int | None = None) -> str:
+    """With a line's end. JSON has no NaN or infinity, so they become null."""
+    return json.dumps(_finite(content), indent=indent) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

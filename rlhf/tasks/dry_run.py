@@ -1,0 +1,98 @@
+"""`--dry_run`: what a stage would do, found without loading any weights."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from rlhf.data.rows import Pair, PromptRow
+from rlhf.data.splits import Splits
+from rlhf.lm.loading import load_config, load_tokenizer
+from rlhf.lm.packing import Ids
+from rlhf.lm.rendering import Renderer
+from rlhf.lm.sizes import GIB
+from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, RewardRecipe
+from rlhf.recipe.stages import with_models
+from rlhf.reward.view import RewardView, model_in
+from rlhf.runs.group import launched_processes, local_processes
+from rlhf.runs.model_card import run_length
+from rlhf.tasks.failures import TO_SAVE_MEMORY
+from rlhf.tasks.memory import Footprint, capacity, wants_sharding
+from rlhf.tasks.prompts import Prompts
+from rlhf.tasks.reward_parts import PairRenderer, plan_batches
+from rlhf.terminal import printable
+
+Unmade = Mapping[str, LanguageRecipe]
+"""The stage that will make each model that does not exist yet. The model that it starts from stands in."""
+Language = TypeVar("Language", RewardRecipe, PolicyRecipe)
+EXAMPLE_REPLY = "[the reply]"
+
+
+def preview_reward(recipe: RewardRecipe, rows: Splits[Pair], unmade: Unmade) -> None:
+    recipe = _with_stand_ins(recipe, unmade)
+    render = PairRenderer(recipe)
+    pairs = render.fitting(rows.train, "training")
+    render.fitting(rows.validation, "validation")
+    render.fitting(rows.eval, "evaluation")
+    for side, ids in zip(("chosen", "rejected"), render(pairs[0]), strict=True):
+        _show(f"{pairs[0].where}, {side}, as the model sees it", ids, render.renderer)
+    _estimate(Footprint(recipe, render.longest), plan_batches(pairs, recipe)[1])
+
+
+def preview_policy(recipe: PolicyRecipe, rows: Splits[PromptRow], unmade: Unmade, uses_critic: bool) -> None:
+    chats = [unmade[name].chat if name in unmade else None for name in recipe.reward_models]
+    recipe = _with_stand_ins(recipe, unmade)
+    names = map(model_in, recipe.reward_models)
+    judges = [RewardView.of(name, load_config(name), chat) for name, chat in zip(names, chats, strict=True)]
+    renderer = Renderer(load_tokenizer(recipe.model), recipe.chat)
+    prompts = Prompts(rows.train, "training", renderer, recipe, judges)
+    longest = max(prompts.longest, Prompts(rows.eval, "evaluation", renderer, recipe, judges).longest)
+    row = prompts[0].row
+    _show(f"{row.where}, as the policy sees it", prompts[0].ids, renderer)
+    for judge in judges:
+        if fit := judge.renderer.replies(row.prompt, [EXAMPLE_REPLY], judge.max_tokens):
+            _show(f"As the reward model {judge.name} sees it", fit.ids[0], judge.renderer)
+    steps = recipe.step_count(len(prompts), recipe.batch_size // recipe.algorithm.group_size)
+    _estimate(Footprint(recipe, longest + recipe.generation.max_new_tokens, uses_critic), steps)
+
+
+def _with_stand_ins(recipe: Language, unmade: Unmade) -> Language:
+    def stand_in(name: str) -> str:
+        return stand_in(unmade[name].model) if name in unmade else name
+
+    return with_models(recipe, stand_in)
+
+
+def _show(title: str, ids: Ids, renderer: Renderer) -> None:
+    text = renderer.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    print(
+        printable(
+            f"{title}, in {len(ids):,} tokens:\n" + "".join(f"  | {line}\n" for line in text.split("\n"))
+        )
+    )
+
+
+def _estimate(footprint: Footprint, steps: int) -> None:
+    recipe, device = footprint.recipe, footprint.device
+    processes = recipe.processes or launched_processes()
+    room = capacity(device, recipe.processes or local_processes())
+    sharded = wants_sharding(footprint, processes, room)
+    peak, state = footprint.peak(processes, sharded), footprint.state(processes, sharded)
+    mode = (
+        f"each of {processes} processes with {'fsdp' if sharded else 'ddp'}"
+        if processes > 1
+        else "one process"
+    )
+    print(f"{run_length(recipe, steps)}, which train {footprint.trained / 1e6:,.1f} million weights.")
+    print(
+        f"Memory: about {peak / GIB:.1f} GiB for {mode}, {state / GIB:.1f} of it for weights, gradients "
+        f"and the optimiser. It has {room / GIB:.1f} GiB." + f" {TO_SAVE_MEMORY}" * (peak > room)
+    )
+    # The newest checkpoint is written before the oldest goes.
+    saved = 12 * footprint.trained * (recipe.checkpoint.keep + 1) * bool(recipe.checkpoint.keep)
+    output = Path(str(recipe.output))
+    free = shutil.disk_usage(next(folder for folder in [output, *output.parents] if folder.exists())).free
+    print(
+        f"Disk: {4 * footprint.size / GIB:.1f} GiB for the model, and up to {saved / GIB:.1f} for "
+        f"checkpoints. {free / GIB:,.0f} GiB are free.\n"
+    )

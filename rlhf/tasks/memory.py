@@ -1,0 +1,130 @@
+"""What a run will need, from its models' configs alone. docs/scaling.md has the formula, and measurements."""
+
+import math
+
+import psutil
+import torch
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM
+
+from rlhf.core.distributed import gather
+from rlhf.errors import UserError
+from rlhf.lm.chunked import CHUNK_CELLS, KEPT_CELLS
+from rlhf.lm.hardware import compute_dtype, default_device
+from rlhf.lm.layers import freeze_lower_layers
+from rlhf.lm.loading import load_shapes
+from rlhf.lm.lora import adapter_size
+from rlhf.lm.sizes import GIB, activation_bytes, cache_bytes, token_budget, working_memory
+from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
+from rlhf.reward.view import model_in
+from rlhf.runs.group import launcher_asks_for_fsdp, local_processes
+from rlhf.tasks.failures import TO_SAVE_MEMORY
+from rlhf.terminal import note
+
+# Python, torch and transformers or, on a GPU, its context.
+LIBRARIES = GIB // 2
+# The share of the memory that a run may plan to use.
+USABLE = 0.9
+
+
+class Footprint:
+    """`size`, `trained` and `frozen` count weights: the saved model's, and those of all the run's models."""
+
+    def __init__(self, recipe: RewardRecipe | PolicyRecipe, longest: int, uses_critic: bool = False) -> None:
+        """`longest` is in tokens."""
+        self.recipe, self.longest, self.device = recipe, longest, default_device()
+        self.dtype = compute_dtype(recipe.precision, self.device)
+        is_policy = isinstance(recipe, PolicyRecipe)
+        model = load_shapes(AutoModelForCausalLM if is_policy else AutoModel, recipe.model)
+        self.config, self.size = model.config, _count(model)
+        freeze_lower_layers(model.base_model, recipe.freeze)
+        learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.trained = adapter_size(model, recipe.lora) if recipe.lora else learning
+        self.frozen = self.size - (0 if recipe.lora else learning)
+        self._shared = 0
+        """Frozen weights that whole models have in common, and sharded ones each have their own of."""
+        self._trunks = 1
+        if isinstance(recipe, PolicyRecipe):
+            self._add_policy_models(recipe, uses_critic, _count(model.base_model))
+
+    def _add_policy_models(self, recipe: PolicyRecipe, uses_critic: bool, trunk: int) -> None:
+        if recipe.reference_kl.coefficient > 0:
+            self._shared, self.frozen = self.frozen, self.size
+        if uses_critic and recipe.critic == "separate":
+            self._trunks = 2
+            self.trained += self.trained if recipe.lora else trunk
+            if recipe.lora and recipe.critic_init == "policy":
+                self._shared += trunk
+            elif recipe.lora:
+                self.frozen += trunk
+        self.frozen += sum(_count(load_shapes(AutoModel, model_in(name))) for name in recipe.reward_models)
+
+    def state(self, processes: int, sharded: bool) -> int:
+        """Bytes on each process for weights, gradients and the optimiser."""
+        item = self.dtype.itemsize
+        if sharded:
+            return (16 * self.trained + item * (self.frozen + self._shared)) // processes
+        return (16 + item % 4) * self.trained + item * self.frozen
+
+    def training(self, processes: int) -> int:
+        """Bytes for one micro-batch."""
+        recipe, rows = self.recipe, math.ceil(self.recipe.batch_size / processes)
+        budget = recipe.token_budget or token_budget(self.config, self.dtype, self.device)
+        texts = 1 if isinstance(recipe, PolicyRecipe) else 2
+        tokens = texts * self.longest * min(rows, max(budget / (texts * self.longest), 1))
+        need = (
+            self._trunks * tokens * activation_bytes(self.config, self.dtype, recipe.activation_checkpointing)
+        )
+        if isinstance(recipe, PolicyRecipe):
+            actions = min(tokens, rows * recipe.generation.max_new_tokens)
+            cells = actions * self.config.get_text_config().vocab_size
+            need += 4 * (min(cells, KEPT_CELLS) + 3 * min(cells, CHUNK_CELLS))
+        return int(need)
+
+    def sampling(self, processes: int, sharded: bool) -> int:
+        """Bytes for the decode cache, a gathered copy of the policy and, on a CPU, a prepacked one."""
+        if not isinstance(self.recipe, PolicyRecipe):
+            return 0
+        tokens = math.ceil(self.recipe.batch_size / processes) * self.longest
+        cache = min(tokens * cache_bytes(self.config, self.dtype, self.device), working_memory(self.device))
+        return cache + (sharded + (self.device.type == "cpu")) * self.size * self.dtype.itemsize
+
+    def peak(self, processes: int, sharded: bool) -> int:
+        """Bytes on each process."""
+        working = max(self.training(processes), self.sampling(processes, sharded))
+        return LIBRARIES + self.state(processes, sharded) + working
+
+
+def capacity(device: torch.device, sharers: int) -> int:
+    """Bytes for one of the `sharers` processes on this machine."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // sharers
+
+
+def wants_sharding(footprint: Footprint, processes: int, room: int) -> bool:
+    mode = "fsdp" if launcher_asks_for_fsdp() else footprint.recipe.sharding
+    is_tight = footprint.peak(processes, sharded=False) > USABLE * room
+    return processes > 1 and (mode == "fsdp" or (mode == "auto" and is_tight))
+
+
+def choose_sharding(footprint: Footprint, processes: int) -> bool:
+    """Refuses a policy that cannot be gathered, and warns of a run that may not fit."""
+    room = min(gather([capacity(footprint.device, local_processes())]))
+    sharded = wants_sharding(footprint, processes, room)
+    state, whole = footprint.state(processes, sharded), footprint.size * footprint.dtype.itemsize
+    if sharded and isinstance(footprint.recipe, PolicyRecipe) and state + whole > room:
+        raise UserError(
+            f"Sampling gathers the whole policy, {whole / GIB:.1f} GiB, on each process. With "
+            f"{state / GIB:.1f} GiB of shards, that is past its {room / GIB:.1f} GiB. Use more processes, "
+            "lora, or a smaller model."
+        )
+    if (need := footprint.peak(processes, sharded)) > room:
+        note(f"This run may need {need / GIB:.1f} GiB a process, and has {room / GIB:.1f}. {TO_SAVE_MEMORY}")
+    if footprint.recipe.sharding == "fsdp" and not sharded:
+        note("With one process there is nothing to shard.")
+    return sharded
+
+
+def _count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
