@@ -11,7 +11,7 @@ from rlhf.recipe.loading import Source, load_recipe
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.runs.folder import Run
-from rlhf.runs.group import check_launcher, join, launched_processes
+from rlhf.runs.group import agreed, check_launcher, join, launched_processes
 from rlhf.stage import Stage
 from rlhf.terminal import is_main_process, note, printable
 
@@ -74,19 +74,17 @@ def _checked_stages(whole: Recipe) -> list[Stage]:
 def _train_here(whole: Recipe) -> None:
     stages = _checked_stages(whole)
     last = stages[-1]
-    if last.is_done:
+    if agreed(lambda: last.is_done):
         note(f"{last.run.path} is finished, and is left as it is.")
         return
     with last.run.locked() if is_main_process() else nullcontext():
-        from rlhf.core.distributed import gather
         from rlhf.tasks.failures import explained_failures
 
         with explained_failures():
             for place, stage in enumerate(stages):
                 title = f"Stage {place + 1} of {len(stages)}: " if whole.stages else ""
                 _take_over_stage(stage, last)
-                # Asked again under the lock, and answered by one process for all.
-                if gather([is_main_process() and stage.is_done])[0]:
+                if agreed(partial(getattr, stage, "is_done")):  # Again, now that the folder is locked.
                     note(f"{title}{stage.run.path} is finished.")
                 else:
                     note(title + stage.recipe.title)
@@ -97,10 +95,11 @@ def _take_over_stage(stage: Stage, last: Stage) -> None:
     """With `--from`, a stage that the other run has finished with the same keys is copied."""
     if last.source is None or stage is last:
         return
-    from rlhf.core.distributed import gather
-
     theirs = Run(last.source.path / "stages" / stage.run.path.name)
-    if gather([theirs.finished and not stage.run.exists and not theirs.changes(stage.identity)])[0]:
+    if agreed(lambda: theirs.finished and not stage.run.exists and not theirs.changes(stage.identity)):
+        from rlhf.core.distributed import wait_for_all
+
         last.claim()
         if is_main_process():
             stage.run.copy_result(theirs)
+        wait_for_all()

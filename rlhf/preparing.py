@@ -34,6 +34,8 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     if not isinstance(recipe, LanguageRecipe):
         trainer = _control_trainer(recipe)
         return Prepared(lambda: trainer, lambda _: print(f"{run_length(recipe, trainer.steps)}.\n"))
+    if recipe.batch_size < (processes := recipe.processes or launched_processes()):
+        raise UserError(f"batch_size is {recipe.batch_size}, too few for {processes} processes.")
     for model in [recipe.model, *(recipe.reward_models if isinstance(recipe, PolicyRecipe) else [])]:
         if model not in made_here:
             check_model_exists(model)

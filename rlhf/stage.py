@@ -1,7 +1,6 @@
 """One stage of a job: its folder, and how its trainer starts, resumes or takes over from another run."""
 
 import gc
-import time
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +11,12 @@ from rlhf.preparing import prepare
 from rlhf.recipe.schema import Recipe
 from rlhf.runs.disk import discard
 from rlhf.runs.folder import Run
+from rlhf.runs.group import agreed
 from rlhf.runs.identity import run_identity
 from rlhf.terminal import is_main_process, note
 
 if TYPE_CHECKING:
     from rlhf.tasks.base import Trainer
-
-# A network file system can take this many seconds to show one machine what another wrote.
-SECONDS_TO_SHOW = 65
 
 
 class Stage:
@@ -44,8 +41,14 @@ class Stage:
             return
         if not source.exists:
             raise UserError(f"--from: {source.path} is not a run's folder.")
-        if "task" in source.changes(self.identity):
+        changed = source.changes(self.identity)
+        if "task" in changed:
             raise UserError(f"--from: {source.path} is a run of another task.")
+        if key := next((key for key in changed if key in ("lora", "lora.rank")), None):
+            raise UserError(
+                f"--from: with another {key}, this run would not train the same weights as {source.path}. "
+                f"To start from its model, use --model={source.model}."
+            )
         if not source.checkpoints.newest_first():
             model = f" To start from its model, use --model={source.model}." if source.finished else ""
             raise UserError(f"--from: {source.path} has no checkpoint.{model}")
@@ -83,13 +86,7 @@ class Stage:
         if is_main_process():
             self.run.claim(self.written, self.identity)
         wait_for_all()
-        deadline = time.monotonic() + SECONDS_TO_SHOW
-        while not self.run.exists:
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"This machine does not see {self.run.path}. All must share the output folder."
-                )
-            time.sleep(1)
+        agreed(lambda: self.run.exists)
 
     def _resumed(self) -> tuple["Trainer", dict[str, Any]] | None:
         """The trainer and the run's notes, if there is a checkpoint."""

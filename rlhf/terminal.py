@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -30,7 +31,8 @@ def note(text: str, on_any_process: bool = False) -> None:
     """Only the first process speaks, unless what happened is this one's own."""
     if is_main_process() or on_any_process:
         prefix = "" if is_main_process() else f"Process {os.environ['RANK']}: "
-        print(prefix + printable(text), file=sys.stderr, flush=True)
+        with suppress(OSError):  # A reader that has gone, as `tee` has after Ctrl-C, must not cost the run.
+            print(prefix + printable(text), file=sys.stderr, flush=True)
 
 
 def print_json(line: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@
 # Five minutes before the time limit, the run saves and stops.
 #SBATCH --signal=TERM@300
 
-# torchrun would otherwise allow 30 seconds between SIGTERM and SIGKILL.
+# torchrun would otherwise allow 30 seconds between SIGTERM and SIGKILL. torch 2.13 reads this.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 

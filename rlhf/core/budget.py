@@ -1,6 +1,7 @@
 """The size of a micro-batch, which shrinks when memory runs out."""
 
 import gc
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,6 +12,8 @@ from rlhf.terminal import note
 
 T = TypeVar("T")
 FEWEST_TOKENS = 64
+# These come as a plain RuntimeError.
+_FAILED_TO_ALLOCATE = re.compile("DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|CUDA error: out of memory")
 
 
 @dataclass
@@ -36,5 +39,6 @@ class Budget:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # A CPU's allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
+        _FAILED_TO_ALLOCATE.search(str(error))
+    )

@@ -69,11 +69,11 @@ def restore(fresh: Any, saved: Any) -> Any:
     if kind in ("array", "number"):
         return contents.numpy() if kind == "array" else contents.numpy()[()]
     if kind == "dict":
-        result = fresh if isinstance(fresh, dict) else {}  # It may be a defaultdict.
-        before = dict(result)
+        result = fresh if isinstance(fresh, dict) else {}
+        before, make_missing = dict(result), getattr(result, "default_factory", None) or (lambda: None)
         result.clear()
         for key, item in ((restore(None, key), item) for key, item in contents):
-            result[key] = restore(before.get(key), item)
+            result[key] = restore(before[key] if key in before else make_missing(), item)
         return result
     if kind == "deque":
         return deque((restore(None, item) for item in contents[0]), contents[1])

@@ -62,6 +62,8 @@ def _pairs(row: ReplyRow) -> Iterator[Pair]:
 def _remark_on(pair: Pair, tally: Tally) -> None:
     if pair.tie:
         tally.note("are ties, as soft labels", pair.where)
+    if not pair.prompt:
+        tally.note("have no prompt", pair.where)
     if pair.margin:
         tally.note("have a margin", pair.where)
     if any(isinstance(reply, str) and not reply.strip() for reply in pair.replies):

@@ -61,7 +61,10 @@ class Record:
 
     def lacks(self, name: str) -> UserError:
         found = ", ".join(self._given)
-        return self.fault(f"there is no `{name}` among the columns {found}. data.columns maps other names")
+        hint = "data.columns maps other names" + ". Delete any title above the headings" * (
+            len(self._given) == 1
+        )
+        return self.fault(f"there is no `{name}` among the columns {found}. {hint}")
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.cells:

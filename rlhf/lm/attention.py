@@ -1,14 +1,21 @@
 """Attention that the caller supplies, plugged into the models of `transformers`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "rlhf"
+QUERIES_AT_A_TIME = 256
+# Past this many keys, the backward pass computes the scores again, so that memory stays linear in length.
+MOST_KEYS_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -40,33 +47,58 @@ def _dispatch(
     index: Any = module.layer_idx
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     layer = Layer(index, scale, options.get("sliding_window"), options.get("softcap"))
-    # On a CPU, attention is many small products, where bf16 saves little and loses accuracy.
-    dtype = torch.float32 if query.is_cpu else value.dtype
-    by_token = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    query, key, given_value = by_token
-    return rlhf_attention(query, key, given_value, layer).to(value.dtype)[None], None
+    query, key, by_token = (
+        states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)
+    )
+    return rlhf_attention(query, key, by_token, layer)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer, before: int = 0) -> Tensor:
     """Query [batch, heads, queries, size] over key and value [batch, kv heads, keys, size].
 
-    `mask` is [batch, 1, queries, keys] and is added to the scores. The result is shaped like the query.
+    `mask` is [batch, 1, queries, keys] and is added to the scores. In no row do more than `before` keys come
+    before the first query's own. The result is shaped like the query.
     """
-    batch, heads, queries, _ = query.shape
-    if queries == 1:
-        # Heads that share their keys become the queries of one head, so the cache is read once.
-        query = query.reshape(batch, key.shape[1], -1, query.shape[-1])
-    elif heads != key.shape[1]:
-        key, value = (states.repeat_interleave(heads // key.shape[1], dim=1) for states in (key, value))
+    queries = query.shape[2]
+    if layer.softcap is None and (queries == 1 or not query.is_cpu):
+        return _by_kernel(query, key, value, mask, layer)
+    if queries <= QUERIES_AT_A_TIME and key.shape[2] <= MOST_KEYS_KEPT:
+        return _by_products(query, key, value, mask, layer)
+    recomputes = key.shape[2] > MOST_KEYS_KEPT and torch.is_grad_enabled()
+    products = partial(checkpoint, _by_products, use_reentrant=False) if recomputes else _by_products
+    outputs = []
+    for place, part in enumerate(query.split(QUERIES_AT_A_TIME, dim=2)):
+        start, end = place * QUERIES_AT_A_TIME, (place + 1) * QUERIES_AT_A_TIME
+        seen = slice(before + end)
+        outputs.append(products(part, key[:, :, seen], value[:, :, seen], mask[:, :, start:end, seen], layer))
+    return torch.cat(outputs, dim=2)
 
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    """On a CPU in bf16, this is about three times as fast as torch's fused kernel."""
+    batch, heads, queries, size = query.shape
+    # Heads that share their keys become the queries of one head, so the keys are read once.
+    scores = (query.reshape(batch, key.shape[1], -1, size) @ key.mT).view(batch, heads, queries, -1)
     if layer.softcap is None:
-        output = F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
+        scores = torch.add(mask, scores, alpha=layer.scale)
     else:
-        scores = layer.softcap * torch.tanh(query @ key.mT * (layer.scale / layer.softcap))
-        output = (scores + mask).softmax(dim=-1, dtype=torch.float32).to(value.dtype) @ value
+        scores = layer.softcap * torch.tanh(scores.float() * (layer.scale / layer.softcap)) + mask
+    shares = scores.softmax(dim=-1).to(value.dtype).view(batch, key.shape[1], -1, key.shape[2])
+    return (shares @ value).view(batch, heads, queries, -1)
+
+
+def _by_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    batch, heads, queries, size = query.shape
+    if queries == 1:
+        query = query.reshape(batch, key.shape[1], -1, size)
+    else:
+        key, value = (states.repeat_interleave(heads // key.shape[1], dim=1) for states in (key, value))
+    # cuDNN's kernel would plan anew for each shape.
+    with nullcontext() if query.is_cpu else sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     return output.reshape(batch, heads, queries, -1)
 
 

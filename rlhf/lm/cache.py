@@ -4,32 +4,38 @@ import torch
 from torch import Tensor
 
 from rlhf.lm.attention import Layer, attend, causal_mask
+from rlhf.lm.graphs import Replayer
 from rlhf.lm.packing import Ids, pack
 from rlhf.lm.padding import pad
-from rlhf.lm.tree_attention import TreeAttention
 from rlhf.lm.trunk import Trunk
 
 
 class DecodeCache:
-    """Allocated once. Prompts end at the same column, so each step writes one column for all rows."""
+    """Allocated once. Prompts end at the same column, so each step writes one column for all rows.
 
-    def __init__(self, trunk: Trunk, prompts: list[Ids], new_tokens: int) -> None:
-        self._trunk = trunk
-        self._prompts = prompts
+    A step's shapes change only when rows retire, or every `column_step` columns, so that it can be replayed.
+    """
+
+    def __init__(
+        self, trunk: Trunk, prompts: list[Ids], new_tokens: int, column_step: int, replayer: Replayer
+    ) -> None:
+        self._trunk, self._prompts, self._column_step, self._replayer = trunk, prompts, column_step, replayer
         self._filled = max(map(len, prompts))
-        columns = torch.arange(self._filled + new_tokens, device=trunk.device)
+        # A GPU's attention kernels want a multiple of 16.
+        columns = torch.arange(_round_up(self._filled + new_tokens, 16), device=trunk.device)
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=trunk.device)
         # [rows, columns] The position that each column holds in its row. Padding is negative.
         self._positions = columns - (self._filled - lengths[:, None])
+        # A step's inputs: [rows] and [1].
+        self._tokens, self._column = torch.zeros_like(lengths), lengths.new_zeros(1)
         # For each layer, keys and values, each [rows, kv heads, columns, size].
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
-        self._masks: dict[int | None, Tensor] = {}
 
     def prefill(self, rows: list[int]) -> Tensor:
         """Run the prompts of `rows`, each distinct prefix once. Returns their last states [rows, width]."""
         device = self._trunk.device
         tree = pack([self._prompts[row] for row in rows])
-        tree_attention = TreeAttention(tree, device)
+        tree_attention = self._trunk.attention_over(tree)
         places = pad([path.tolist() for path in tree.paths], 0, device, left=True)["input_ids"]
         columns = slice(self._filled - places.shape[1], self._filled)
         targets = torch.tensor(rows, device=device)
@@ -44,24 +50,30 @@ class DecodeCache:
         ids, positions = (torch.as_tensor(row, device=device) for row in (tree.ids, tree.positions))
         return self._trunk.run(ids, positions, attend_and_store)[places[:, -1]]
 
-    def _allocate(self, like: Tensor) -> Tensor:
-        rows, columns = self._positions.shape
-        return like.new_zeros(rows, like.shape[1], columns, like.shape[2])
-
     def step(self, tokens: Tensor) -> Tensor:
-        """Add `tokens` [live rows]. Returns the states after them [live rows, width]."""
+        """Add `tokens` [live rows]. Returns the states after them [live rows, width], until the next step."""
+        self._tokens.copy_(tokens)
+        self._column.fill_(self._filled)
         self._filled += 1
-        self._masks.clear()
-        return self._trunk.run(tokens, self._positions[:, self._filled - 1], self._attend)
+        width = min(_round_up(self._filled, self._column_step), self._positions.shape[1])
+        return self._replayer(lambda: self._run(width), shape=(len(tokens), width))
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        rows, filled = len(query), self._filled
-        keys, values = (store[:rows, :, :filled] for store in self._layers[layer.index])
-        keys[:, :, -1], values[:, :, -1] = key, value
-        if layer.window not in self._masks:
-            positions = self._positions[:, :filled]
-            self._masks[layer.window] = causal_mask(positions[:, -1:], positions, layer.window, key.dtype)
-        return attend(query[:, :, None], keys, values, self._masks[layer.window], layer)[:, :, 0]
+    def _run(self, width: int) -> Tensor:
+        rows, masks = len(self._tokens), {}
+        positions = self._positions.index_select(1, self._column)
+
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+            keys, values = (store[:rows] for store in self._layers[layer.index])
+            keys.index_copy_(2, self._column, key[:, :, None])
+            values.index_copy_(2, self._column, value[:, :, None])
+            if layer.window not in masks:
+                masks[layer.window] = causal_mask(
+                    positions, self._positions[:, :width], layer.window, key.dtype
+                )
+            seen = (keys[:, :, :width], values[:, :, :width], masks[layer.window])
+            return attend(query[:, :, None], *seen, layer, before=width)[:, :, 0]
+
+        return self._trunk.run(self._tokens, positions[:, 0], store_and_attend)
 
     def retire(self, finished: Tensor) -> Tensor:
         """Drop the rows marked in `finished` [live rows]. Returns the old index of each row that is left.
@@ -75,5 +87,13 @@ class DecodeCache:
             for store in stores:
                 store[gaps, :, : self._filled] = store[movers, :, : self._filled]
         order = torch.arange(left, device=finished.device).index_put((gaps,), movers)
-        self._positions = self._positions[order]
+        self._positions, self._tokens = self._positions[order], self._tokens[order]
         return order
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        rows, columns = self._positions.shape
+        return like.new_zeros(rows, like.shape[1], columns, like.shape[2])
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step

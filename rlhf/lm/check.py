@@ -65,9 +65,8 @@ def choose_paths(model: LanguageModel, longest: int) -> None:
 
 def _decode_mismatch(model: LanguageModel, probes: list[Ids]) -> str | None:
     try:
-        replies = DecodeLoop(model, [], Budget(512)).sample(
-            probes, random_streams([0], range(len(probes)), _DECODED)
-        )
+        uniforms = random_streams([0], range(len(probes)), _DECODED)
+        replies = DecodeLoop(model, [], Budget(512)).sample(probes, uniforms, keep_states=True)
     except Exception as error:
         return _failure(error)
     states, _ = model(Episodes(probes, replies.ids))

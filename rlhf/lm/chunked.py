@@ -34,8 +34,9 @@ def token_statistics(
     head: Head, states: Tensor, actions: Tensor, entropy: bool = False, old: OldPolicy | None = None
 ) -> TokenStatistics:
     """For `actions` [actions], each taken from its row of `states` [actions, width]."""
-    head = head.centred()
-    job = _Job(head, actions, entropy, old, keeps=torch.is_grad_enabled())
+    with torch.no_grad():  # Centring leaves the gradients as they are.
+        centred = head.centred()
+    job = _Job(centred, actions, entropy, old, keeps=torch.is_grad_enabled())
     return TokenStatistics(*_ChunkedStatistics.apply(states, head.weight, head.bias, job))
 
 

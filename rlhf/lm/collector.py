@@ -35,6 +35,9 @@ class Collector:
     renderer: Renderer
     reward: Callable[[list[Completion]], list[Score]]
     settings: GenerationSettings
+    agrees: bool
+    """Whether sampler and learner agree to rounding, as the decode loop does in fp32. That saves a pass."""
+    needs_distribution: bool
 
     @torch.no_grad()
     def collect(
@@ -44,8 +47,6 @@ class Collector:
         prompt_costs = _prompt_costs(batch)
         places = share_by_cost([cost + self.settings.max_new_tokens for cost in prompt_costs])
         replies, values = self._sample([batch[place].ids for place in places], seed, places)
-        # In fp32 the decode loop and the learner agree to rounding, which saves the learner a pass.
-        agrees = replies.states is not None and replies.states.dtype == torch.float32
         if process_count() > 1:
             places, replies, values = _shared_by_length(prompt_costs, replies, values)
         prompts = [batch[place] for place in places]
@@ -79,7 +80,7 @@ class Collector:
             rollout.reference_log_prob = self._by_micro_batch(
                 reference.log_prob, reference.trunk, episodes, mask
             )
-        if agrees:
+        if self.agrees:
             rollout.log_prob, rollout.distribution = replies.log_prob, replies.states
         return rollout, list(zip(completions, scores, strict=True))
 
@@ -88,9 +89,11 @@ class Collector:
     ) -> tuple[Replies, Tensor | None]:
         """The replies and, if a shared critic can read the sampler's states, values [batch, time]."""
         uniforms = random_streams(seed, places, self.settings.max_new_tokens)
-        replies = self.policy.budget.retrying(lambda: self.sampler.sample(prompts, uniforms))
-        critic, states = self.policy.critic, replies.states
-        if critic is None or critic.trunk is not None or states is None:
+        critic = self.policy.critic
+        is_shared = critic is not None and critic.trunk is None
+        keep_states = is_shared or (self.agrees and self.needs_distribution)
+        replies = self.policy.budget.retrying(lambda: self.sampler.sample(prompts, uniforms, keep_states))
+        if critic is None or not is_shared or (states := replies.states) is None:
             return replies, None
         return replies, self.policy.model.trunk.passes.run(lambda: critic.read(states))
 

@@ -25,8 +25,8 @@ class GatheringSampler:
     stop_ids: Sequence[int]
     budget: Budget
 
-    def sample(self, prompts: list[Ids], uniforms: Tensor) -> Replies:
+    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Replies:
         with self.skeleton.filled(
             partial(gathered, dtype=self.placement.dtype), self.placement.device
         ) as model:
-            return build_sampler(model, self.stop_ids, self.budget).sample(prompts, uniforms)
+            return build_sampler(model, self.stop_ids, self.budget).sample(prompts, uniforms, keep_states)

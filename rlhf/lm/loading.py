@@ -1,6 +1,5 @@
 """Models and tokenizers from a folder or the Hub. No remote code runs, and no pickle can run any."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from transformers import (
 )
 
 from rlhf.errors import UserError
-from rlhf.recipe.paths import check_model_exists
+from rlhf.recipe.paths import adapter_base, check_model_exists
 
 
 @contextmanager
@@ -43,17 +42,6 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
             return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
         raise _cannot_load(name, error) from error
-
-
-def adapter_base(name: str) -> str | None:
-    """If `name` is the folder of a peft adapter, the model that it adapts."""
-    config = Path(name, "adapter_config.json")
-    if not config.exists() or Path(name, "config.json").exists():
-        return None
-    try:
-        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
-    except (ValueError, KeyError):
-        raise UserError(f"{config} does not name its base model.") from None
 
 
 def load_config(name: str) -> Any:

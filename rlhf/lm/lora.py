@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError
-from rlhf.lm.loading import adapter_base, load_model, load_tokenizer, quiet_transformers
+from rlhf.lm.loading import load_model, load_tokenizer, quiet_transformers
+from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LoraSettings
 
 Adapted = Any
@@ -62,6 +63,11 @@ def save_adapter_and_merge(adapted: Adapted, folder: Path, with_embeddings: bool
     adapted.config.to_json_file(folder / MODEL_CONFIG)
     (folder / "README.md").unlink(missing_ok=True)  # peft's card is an empty form.
     return adapted.merge_and_unload()
+
+
+def holds_embeddings(folder: str) -> bool:
+    """As an adapter does whose training added tokens."""
+    return any("lora_" not in name for name in _read_adapter(folder))
 
 
 def load_adapted_language_model(folder: str) -> Adapted:

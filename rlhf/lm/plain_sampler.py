@@ -27,7 +27,7 @@ class PlainSampler:
     budget: Budget
 
     @torch.no_grad()
-    def sample(self, prompts: list[Ids], uniforms: Tensor) -> Replies:
+    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Replies:
         uniforms = uniforms.to(self.model.trunk.device)
         tokens, log_prob = torch.zeros_like(uniforms, dtype=torch.long), torch.zeros_like(uniforms)
         with self._plain_model(uniforms.shape[1]):

@@ -20,7 +20,7 @@ class Replies:
     log_prob: Tensor
     """[batch, time] Meaningless past a reply's end."""
     states: Tensor | None
-    """[batch, time, width] The hidden state that each token was drawn from, if the sampler keeps them."""
+    """[batch, time, width] The hidden state that each token was drawn from, if asked for and at hand."""
 
     @property
     def without_stops(self) -> list[Ids]:
@@ -39,7 +39,7 @@ class Replies:
 
 
 class Sampler(Protocol):
-    def sample(self, prompts: list[Ids], uniforms: Tensor) -> Replies:
+    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Replies:
         """Sample from the policy's present weights. Row i's token t is decided by `uniforms[i, t]`."""
 
 

@@ -1,6 +1,6 @@
 """The decode loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlhf.core.budget import Budget
 from rlhf.lm.cache import DecodeCache
+from rlhf.lm.graphs import Replayer, Step, record_graph
 from rlhf.lm.language_model import LanguageModel
 from rlhf.lm.packing import Ids, split_by_budget
 from rlhf.lm.plain_sampler import PlainSampler
@@ -20,53 +21,78 @@ def build_sampler(model: LanguageModel, stop_ids: Sequence[int], budget: Budget)
     return (DecodeLoop if model.owns_decode_loop else PlainSampler)(model, stop_ids, budget)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Pace:
+    """How often shapes change. On a GPU, a look waits for the device, and a change is a new recording."""
+
+    look_every: int
+    """Steps between looks at which rows have finished."""
+    retire_at: float
+    """The share of finished rows at which they are dropped. Until then their tokens are ignored."""
+    column_step: int
+    record: Callable[[Step], Step] | None
+
+
+PACES = {"cpu": Pace(1, 0, 1, None), "cuda": Pace(16, 0.25, 256, record_graph)}
+
+
 class DecodeLoop:
     """Prefills each distinct prefix once, retires finished rows, and keeps what the passes already know."""
 
-    model: LanguageModel
-    stop_ids: Sequence[int]
-    budget: Budget
+    def __init__(self, model: LanguageModel, stop_ids: Sequence[int], budget: Budget) -> None:
+        self.model, self.stop_ids, self.budget = model, stop_ids, budget
+        self._pace = PACES[model.trunk.device.type]
+        self._replayer = Replayer(self._pace.record)
 
     @torch.no_grad()
-    def sample(self, prompts: list[Ids], uniforms: Tensor) -> Replies:
+    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Replies:
         trunk = self.model.trunk
         uniforms = uniforms.to(trunk.device)
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
         log_prob = torch.zeros_like(uniforms)
-        states = uniforms.new_zeros(*uniforms.shape, self._width, dtype=trunk.layers.dtype)
+        states = self._new_states(*uniforms.shape) if keep_states else None
         for rows in decode_waves(self.model.model, prompts, uniforms.shape[1], self.budget.share):
-            self._decode(prompts, rows, uniforms, (tokens, log_prob, states))
+            try:
+                self._decode(prompts, rows, uniforms, (tokens, log_prob, states))
+            finally:
+                self._replayer.forget()
         return Replies.cut_at_stops(tokens, self.stop_ids, log_prob, states)
 
-    @property
-    def _width(self) -> int:
-        return self.model.model.get_output_embeddings().weight.shape[1]
+    def _new_states(self, *shape: int) -> Tensor:
+        weight = self.model.model.get_output_embeddings().weight
+        return weight.new_zeros(*shape, weight.shape[1])
 
     def _decode(
-        self, prompts: list[Ids], rows: list[int], uniforms: Tensor, results: tuple[Tensor, Tensor, Tensor]
+        self,
+        prompts: list[Ids],
+        rows: list[int],
+        uniforms: Tensor,
+        results: tuple[Tensor, Tensor, Tensor | None],
     ) -> None:
         """Fill `rows` of the results: tokens and log-probabilities [batch, time], and their states."""
         all_tokens, all_log_prob, all_states = results
-        trunk, head, steps = self.model.trunk, self.model.head.centred(), uniforms.shape[1]
+        trunk, head, steps, pace = self.model.trunk, self.model.head.centred(), uniforms.shape[1], self._pace
         assert head.weight is not None
         live, stop_ids = all_tokens.new_tensor(rows), all_tokens.new_tensor(self.stop_ids)
+        finished = torch.zeros_like(live, dtype=torch.bool)
 
-        cache = DecodeCache(trunk, [prompts[row] for row in rows], steps)
-        states = all_states.new_empty(len(rows), self._width)
+        cache = DecodeCache(trunk, [prompts[row] for row in rows], steps, pace.column_step, self._replayer)
+        states = self._new_states(len(rows))
         for part in split_by_budget([[prompts[row]] for row in rows], self.budget.tokens):
             states[part] = cache.prefill(part)
 
         project = prepacked_linear(head.weight, head.bias, len(rows))
-        with prepacked_layers(trunk, len(rows)):
+        with prepacked_layers(trunk, len(rows)), torch.inference_mode():
             for step in range(steps):
                 tokens, log_prob = draw(head.finish(project(states)), uniforms[live, step])
                 all_tokens[live, step], all_log_prob[live, step] = tokens, log_prob
-                all_states[live, step] = states
-                finished = torch.isin(tokens, stop_ids)
-                if step == steps - 1 or finished.all():
+                if all_states is not None:
+                    all_states[live, step] = states
+                finished |= (tokens[:, None] == stop_ids).any(dim=1)
+                known_finished = int(finished.sum()) if (step + 1) % pace.look_every == 0 else 0
+                if step == steps - 1 or known_finished == len(live):
                     break
-                if finished.any():
+                if known_finished > pace.retire_at * len(live):
                     kept = cache.retire(finished)
-                    live, tokens = live[kept], tokens[kept]
+                    live, tokens, finished = live[kept], tokens[kept], finished[kept]
                 states = cache.step(tokens)

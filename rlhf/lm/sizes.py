@@ -13,8 +13,8 @@ MAX_DECODE_ROWS = 256
 ACTIVATIONS_PER_WIDTH = 32
 
 
-def working_memory(device: torch.device) -> int:
-    """Bytes for one micro-batch's activations, or for the decode cache."""
+def cache_memory(device: torch.device) -> int:
+    """Bytes for the decode cache."""
     return torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 2 * GIB
 
 
@@ -26,25 +26,26 @@ def activation_bytes(config: Any, dtype: torch.dtype, recomputes: bool = False) 
     return widths * config.hidden_size * dtype.itemsize
 
 
-def token_budget(config: Any, dtype: torch.dtype, device: torch.device) -> int:
-    """Tokens in a micro-batch."""
-    return min(max(working_memory(device) // activation_bytes(config, dtype), 512), 32768)
+def token_budget(config: Any, dtype: torch.dtype, device: torch.device, models: int = 1) -> int:
+    """Tokens in a micro-batch that goes through this many models. A CPU is at full speed with few."""
+    memory = cache_memory(device) if device.type == "cuda" else GIB
+    return min(max(memory // (models * activation_bytes(config, dtype)), 384), 32768)
 
 
-def cache_bytes(config: Any, dtype: torch.dtype, device: torch.device) -> int:
+def cache_bytes(config: Any, dtype: torch.dtype) -> int:
     """What one token takes in the decode cache."""
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    return 2 * config.num_hidden_layers * kv_width * (4 if device.type == "cpu" else dtype.itemsize)
+    return 2 * config.num_hidden_layers * kv_width * dtype.itemsize
 
 
 def decode_waves(
     model: PreTrainedModel, prompts: list[Ids], new_tokens: int, share: float
 ) -> list[list[int]]:
-    """Indices of `prompts`, longest first, in groups whose cache fits that share of the working memory."""
-    cells = int(share * working_memory(model.device)) // cache_bytes(model.config, model.dtype, model.device)
+    """Indices of `prompts`, longest first, in groups whose cache fits that share of its memory."""
+    cells = int(share * cache_memory(model.device)) // cache_bytes(model.config, model.dtype)
     waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     waves = []
     while waiting:

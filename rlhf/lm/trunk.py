@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from rlhf.core.passes import Passes
 from rlhf.lm.attention import IMPLEMENTATION, Attention
-from rlhf.lm.packing import Ids, pack
+from rlhf.lm.packing import Ids, PrefixTree, pack
 from rlhf.lm.padding import run_padded
 from rlhf.lm.tree_attention import TreeAttention
 
@@ -42,9 +42,16 @@ class Trunk(nn.Module):
             return join_tails(rows, sequences, starts)
         tree = pack(sequences)
         ids, positions = (torch.as_tensor(row, device=self.device) for row in (tree.ids, tree.positions))
-        states = self.run(ids, positions, TreeAttention(tree, self.device))
+        states = self.run(ids, positions, self.attention_over(tree))
         wanted = np.concatenate([path[start:] for path, start in zip(tree.paths, starts, strict=True)])
         return states.index_select(0, torch.as_tensor(wanted, device=self.device))
+
+    def attention_over(self, tree: PrefixTree) -> Attention:
+        if self.device.type == "cuda" and self.layers.dtype == torch.bfloat16:
+            from rlhf.lm.varlen_attention import VarlenAttention
+
+            return VarlenAttention(tree, self.device)
+        return TreeAttention(tree, self.device)
 
     def run(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Ids and positions [tokens] → [tokens, width]. Only `attention` knows which tokens see which."""

@@ -1,5 +1,6 @@
 """Which of a recipe's values are paths, and what they are relative to."""
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -68,3 +69,14 @@ def check_model_exists(name: str) -> None:
     if not any((path / file).exists() for file in ("config.json", "adapter_config.json")):
         inner = f" Its model is {path / 'model'}." if (path / "model" / "config.json").exists() else ""
         raise UserError(f"{name} is not a model folder: it has no config.json.{inner}")
+
+
+def adapter_base(name: str) -> str | None:
+    """If `name` is the folder of a peft adapter, the model that it adapts."""
+    config = Path(name, "adapter_config.json")
+    if not config.exists() or Path(name, "config.json").exists():
+        return None
+    try:
+        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError):
+        raise UserError(f"{config} does not name its base model.") from None

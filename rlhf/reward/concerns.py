@@ -27,7 +27,7 @@ def concerns(figures: dict[str, Any]) -> list[str]:
     shorter, pairs = figures["shorter_won_accuracy"], figures["shorter_won_pairs"]
     if pairs < FEW_PAIRS and baseline > 0.75:
         found.append(
-            f"The shorter reply won only {pairs} of {figures['rows']:,} pairs, so these data cannot tell "
+            f"The shorter reply won {pairs} of {figures['rows']:,} pairs, so these data cannot tell "
             "quality from length."
         )
     elif pairs >= FEW_PAIRS and shorter < 0.5:

@@ -12,11 +12,12 @@ from rlhf.core.budget import Budget
 from rlhf.data.rows import Prompt, Reply, is_message
 from rlhf.errors import UserError
 from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import adapter_base, load_model
+from rlhf.lm.loading import load_model
 from rlhf.lm.lora import load_merged_classifier
 from rlhf.lm.placement import Placement
 from rlhf.lm.rendering import Fitted
 from rlhf.lm.sizes import token_budget
+from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import Precision
 from rlhf.reward.scorer import Scorer
 from rlhf.reward.view import CONFIG_KEY, RewardView, model_in

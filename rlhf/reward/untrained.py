@@ -4,7 +4,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.errors import UserError
-from rlhf.lm.loading import adapter_base, load_config, load_model, quiet_transformers
+from rlhf.lm.loading import load_config, load_model, quiet_transformers
+from rlhf.recipe.paths import adapter_base
 
 
 def load_with_score_head(name: str) -> PreTrainedModel:

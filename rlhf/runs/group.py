@@ -2,12 +2,16 @@
 
 import os
 import re
+import time
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from rlhf.errors import UserError
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 
+T = TypeVar("T")
+SECONDS_TO_AGREE = 65
 # One process may wait this long for another's reward function.
 PATIENCE = timedelta(minutes=30)
 # What `accelerate launch` puts in the environment: the supported values, and what others ask for.
@@ -75,10 +79,25 @@ def join(**options: Any) -> None:
         import torch
         from accelerate import PartialState
 
-        on_gpus = torch.cuda.is_available()
+        if on_gpus := torch.cuda.is_available():
+            _prepare_gpus()
         PartialState(
             not on_gpus, backend="cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=PATIENCE, **options
         )
+
+
+def agreed(look: Callable[[], T]) -> T:
+    """What all processes see in the output folder. A network file system may need time to show it."""
+    if launched_processes() == 1:
+        return look()
+    from rlhf.core.distributed import gather
+
+    for _ in range(SECONDS_TO_AGREE):
+        first, *others = gather([look()])
+        if all(other == first for other in others):
+            return first
+        time.sleep(1)
+    raise UserError("The machines do not see the same output folder. It must be on a disk that all share.")
 
 
 def leave() -> None:
@@ -90,3 +109,13 @@ def leave() -> None:
 
 def _setting(key: str) -> str:
     return os.environ.get(key, "").lower()
+
+
+def _prepare_gpus() -> None:
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    if "LOCAL_RANK" not in os.environ:
+        raise UserError("On GPUs, start the processes with torchrun, accelerate launch or --processes.")
+    if not check_cuda_p2p_ib_support():  # As `accelerate launch` does for RTX 4000 cards.
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")

@@ -8,12 +8,13 @@ from typing import Any
 from pydantic_core import PydanticSerializationError
 
 from rlhf.errors import UserError
-from rlhf.recipe.paths import is_template_source
+from rlhf.recipe.paths import adapter_base, is_template_source
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 from rlhf.recipe.validation import validate
 from rlhf.runs.disk import digest
 
 BLOCKS, BLOCK_SIZE = 1024, 4096
+_BESIDE_WEIGHTS = "a model's tokenizer, template or base"
 _HOW_TO_RUN = {
     "output",
     "token_budget",
@@ -35,6 +36,15 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     identity["start_from"] = recipe.start_from and Path(recipe.start_from).name
     if isinstance(recipe, LanguageRecipe):
         identity["model"] = _model(recipe.model)
+        identity[_BESIDE_WEIGHTS] = " ".join(
+            sorted(
+                {
+                    found
+                    for name in [recipe.model, *getattr(recipe, "reward_models", [])]
+                    for found in _beside_weights(name)
+                }
+            )
+        )
         for key in identity["data"].keys() & {"train", "eval", "validation"}:
             identity["data"][key] = _file(identity["data"][key])
         if recipe.chat.template and not is_template_source(recipe.chat.template):
@@ -56,7 +66,9 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
 
 def with_new_keys(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """An identity that an earlier release stored, with the defaults of the keys that were added since."""
-    identity = validate(stored).model_dump(mode="json", exclude=_HOW_TO_RUN)
+    keys = {key: value for key, value in stored.items() if key != _BESIDE_WEIGHTS} | {"stages": {}}
+    identity = validate(keys).model_dump(mode="json", exclude=_HOW_TO_RUN)
+    identity[_BESIDE_WEIGHTS] = stored.get(_BESIDE_WEIGHTS, given.get(_BESIDE_WEIGHTS))
     # Such a run set no pairs aside, so it also answers a recipe that asks for none.
     if stored["task"] == "reward" and given.get("data", {}).get("validation_share") == 0:
         identity["data"]["validation_share"] = stored["data"].get("validation_share", 0)
@@ -101,6 +113,12 @@ def _model(name: str) -> str:
                     file.seek(start)
                     sampled.update(file.read(BLOCK_SIZE))
     return f"sha256:{sampled.hexdigest()}"
+
+
+def _beside_weights(name: str) -> list[str]:
+    patterns = ("tokenizer*", "vocab*", "chat_template*", "adapter_config.json")
+    found = [digest(path) for pattern in patterns for path in Path(name).glob(pattern) if path.is_file()]
+    return found + ([_model(base)] if (base := adapter_base(name)) else [])
 
 
 def _file(name: str | None) -> str | None:

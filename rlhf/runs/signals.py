@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rlhf.terminal import is_main_process
 
@@ -15,12 +15,23 @@ STOPPING = (signal.SIGINT, signal.SIGTERM)
 def handling_stops(handle: Callable[[int], None]) -> Iterator[None]:
     """Only the main thread can have handlers."""
     handled = STOPPING if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in handled}
+    owner = os.getpid()
+
+    def put_back() -> None:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def receive(number: int, _: object) -> None:
+        if os.getpid() == owner:
+            return handle(number)
+        put_back()  # A reward function's forked child must end when it is told to.
+        signal.raise_signal(number)
+
+    before = {number: signal.signal(number, receive) for number in handled}
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        put_back()
 
 
 @contextmanager
@@ -32,8 +43,8 @@ def deferred_stops() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         if not received and is_main_process():
-            # `print` may be what the signal has interrupted.
-            os.write(2, b"\nSaving and stopping after this step. A second Ctrl-C stops at once.\n")
+            with suppress(OSError):  # Not with `print`, which may be what the signal has interrupted.
+                os.write(2, b"\nSaving and stopping after this step. A second Ctrl-C stops at once.\n")
         received.append(number)
 
     with handling_stops(defer):

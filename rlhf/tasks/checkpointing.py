@@ -1,9 +1,11 @@
 """Saving all that a trainer holds, and bringing it back. Every process makes each of these calls."""
 
+import copy
 import io
 import random
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pickle import UnpicklingError
 from types import SimpleNamespace
 from typing import Any
@@ -16,15 +18,34 @@ from rlhf.core.state import capture, restore
 from rlhf.errors import UserError
 from rlhf.runs.checkpoints import MANIFEST, Checkpoint, Checkpoints, Manifest
 from rlhf.runs.disk import commit, digest, partial, sync
+from rlhf.runs.group import agreed
 from rlhf.tasks.base import Trainer
 from rlhf.terminal import note
 
 _OWN_STATE = "Give it state_dict and load_state_dict."
 
 
-def capture_parts(trainer: Trainer) -> dict[str, Any]:
+def state_check(trainer: Trainer) -> Callable[[], None]:
+    """To call after a step: state that could not be brought back is refused then, and not at a resume."""
+    blank = {}
+    for name in trainer.parts().keys() & {"estimator", "objective"}:
+        with suppress(Exception):  # One with a `state_dict` may hold what cannot be copied.
+            blank[name] = copy.deepcopy(trainer.parts()[name].thing)
+
+    def check() -> None:
+        with _about_own_state():
+            for name in trainer.parts().keys() & {"estimator", "objective"}:
+                state = capture(trainer.parts()[name].thing, name)
+                if name in blank:
+                    restore(blank[name], copy.deepcopy(state))
+
+    return check
+
+
+@contextmanager
+def _about_own_state() -> Iterator[None]:
     try:
-        return {name: capture(part.thing, name) for name, part in trainer.parts().items()}
+        yield
     except TypeError as error:
         raise UserError(f"A checkpoint cannot keep your class's state: {error}. {_OWN_STATE}") from None
 
@@ -34,7 +55,9 @@ def save_checkpoint(
 ) -> str | None:
     """`notes` gives what the run keeps beside the trainer. Returns why it failed on any process."""
     folder, index, tensors = partial(checkpoint.path), process_index(), trainer.tensors()
-    parts, digests = capture_parts(trainer), {}
+    with _about_own_state():
+        parts = {name: capture(part.thing, name) for name, part in trainer.parts().items()}
+    digests = {}
 
     def write_state() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -69,7 +92,7 @@ def save_checkpoint(
 
 def newest_whole(checkpoints: Checkpoints) -> Checkpoint | None:
     """None if there are none. If all are damaged it is an error, since a new start would lose the run."""
-    found = checkpoints.newest_first()
+    found = list(map(checkpoints.at, agreed(lambda: [found.step for found in checkpoints.newest_first()])))
     for checkpoint in found:
         if not (damaged := gather(checkpoint.damaged_files(process_index(), process_count()))):
             return checkpoint

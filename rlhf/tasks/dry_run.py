@@ -88,6 +88,8 @@ def _estimate(footprint: Footprint, steps: int) -> None:
         f"Memory: about {peak / GIB:.1f} GiB for {mode}, {state / GIB:.1f} of it for weights, gradients "
         f"and the optimiser. It has {room / GIB:.1f} GiB." + f" {TO_SAVE_MEMORY}" * (peak > room)
     )
+    if device.type == "cuda":
+        print(f"While it loads, each process needs about {footprint.loading() / GIB:.1f} GiB of main memory.")
     # The newest checkpoint is written before the oldest goes.
     saved = 12 * footprint.trained * (recipe.checkpoint.keep + 1) * bool(recipe.checkpoint.keep)
     output = Path(str(recipe.output))

@@ -18,6 +18,7 @@ from rlhf.lm.loading import quiet_transformers
 from rlhf.lm.lora import save_adapter_and_merge
 from rlhf.lm.placement import Placement
 from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
+from rlhf.runs.group import local_processes
 from rlhf.tasks.base import Metrics, Trainer
 from rlhf.tasks.memory import Footprint, choose_sharding
 
@@ -35,12 +36,13 @@ class LanguageTrainer(Trainer):
         self.device = default_device()
         self.dtype = compute_dtype(recipe.precision, self.device)
         self._has_adapter = recipe.lora is not None
-        if recipe.batch_size < process_count():
-            raise UserError(f"batch_size is {recipe.batch_size}, too few for {process_count()} processes.")
+        if self.device.type == "cuda" and local_processes() > torch.cuda.device_count():
+            raise UserError(f"There are {local_processes()} processes for {torch.cuda.device_count()} GPUs.")
         if self.device.type == "cpu":
             reuse_freed_memory()
 
     def _placement(self, footprint: Footprint) -> Placement:
+        self.footprint = footprint
         self.sharded = choose_sharding(footprint, process_count())
         return Placement(self.device, self.dtype, self.sharded)
 
@@ -62,6 +64,8 @@ class LanguageTrainer(Trainer):
     def _save(self, folder: Path) -> None:
         """The fp32 weights and the tokenizer, for plain `transformers`."""
         finish = self._finisher()
+        if process_index() > 0 and not self.sharded:
+            return
         with (
             self._to_save.filled(self.weights.in_full_precision, torch.device("cpu")) as model,
             quiet_transformers(),

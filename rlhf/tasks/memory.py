@@ -14,7 +14,7 @@ from rlhf.lm.hardware import compute_dtype, default_device
 from rlhf.lm.layers import freeze_lower_layers
 from rlhf.lm.loading import load_shapes
 from rlhf.lm.lora import adapter_size
-from rlhf.lm.sizes import GIB, activation_bytes, cache_bytes, token_budget, working_memory
+from rlhf.lm.sizes import GIB, activation_bytes, cache_bytes, cache_memory, token_budget
 from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
 from rlhf.reward.view import model_in
 from rlhf.runs.group import launcher_asks_for_fsdp, local_processes
@@ -59,6 +59,11 @@ class Footprint:
                 self.frozen += trunk
         self.frozen += sum(_count(load_shapes(AutoModel, model_in(name))) for name in recipe.reward_models)
 
+    @property
+    def token_budget(self) -> int:
+        """The recipe's, or else what fills the working memory. A separate critic's activations count too."""
+        return self.recipe.token_budget or token_budget(self.config, self.dtype, self.device, self._trunks)
+
     def state(self, processes: int, sharded: bool) -> int:
         """Bytes on each process for weights, gradients and the optimiser."""
         item = self.dtype.itemsize
@@ -69,7 +74,7 @@ class Footprint:
     def training(self, processes: int) -> int:
         """Bytes for one micro-batch."""
         recipe, rows = self.recipe, math.ceil(self.recipe.batch_size / processes)
-        budget = recipe.token_budget or token_budget(self.config, self.dtype, self.device)
+        budget = self.token_budget
         texts = 1 if isinstance(recipe, PolicyRecipe) else 2
         tokens = texts * self.longest * min(rows, max(budget / (texts * self.longest), 1))
         need = (
@@ -86,13 +91,18 @@ class Footprint:
         if not isinstance(self.recipe, PolicyRecipe):
             return 0
         tokens = math.ceil(self.recipe.batch_size / processes) * self.longest
-        cache = min(tokens * cache_bytes(self.config, self.dtype, self.device), working_memory(self.device))
+        cache = min(tokens * cache_bytes(self.config, self.dtype), cache_memory(self.device))
         return cache + (sharded + (self.device.type == "cpu")) * self.size * self.dtype.itemsize
+
+    def loading(self) -> int:
+        """Bytes of main memory on each process, where models are whole and in fp32 until they are placed."""
+        return 4 * self.size * self._trunks + self.dtype.itemsize * self.size
 
     def peak(self, processes: int, sharded: bool) -> int:
         """Bytes on each process."""
         working = max(self.training(processes), self.sampling(processes, sharded))
-        return LIBRARIES + self.state(processes, sharded) + working
+        on_the_way = self.loading() if self.device.type == "cpu" else 0
+        return LIBRARIES + max(self.state(processes, sharded) + working, on_the_way)
 
 
 def capacity(device: torch.device, sharers: int) -> int:
@@ -103,15 +113,10 @@ def capacity(device: torch.device, sharers: int) -> int:
 
 
 def wants_sharding(footprint: Footprint, processes: int, room: int) -> bool:
+    """Refuses a policy that cannot be gathered."""
     mode = "fsdp" if launcher_asks_for_fsdp() else footprint.recipe.sharding
     is_tight = footprint.peak(processes, sharded=False) > USABLE * room
-    return processes > 1 and (mode == "fsdp" or (mode == "auto" and is_tight))
-
-
-def choose_sharding(footprint: Footprint, processes: int) -> bool:
-    """Refuses a policy that cannot be gathered, and warns of a run that may not fit."""
-    room = min(gather([capacity(footprint.device, local_processes())]))
-    sharded = wants_sharding(footprint, processes, room)
+    sharded = processes > 1 and (mode == "fsdp" or (mode == "auto" and is_tight))
     state, whole = footprint.state(processes, sharded), footprint.size * footprint.dtype.itemsize
     if sharded and isinstance(footprint.recipe, PolicyRecipe) and state + whole > room:
         raise UserError(
@@ -119,6 +124,13 @@ def choose_sharding(footprint: Footprint, processes: int) -> bool:
             f"{state / GIB:.1f} GiB of shards, that is past its {room / GIB:.1f} GiB. Use more processes, "
             "lora, or a smaller model."
         )
+    return sharded
+
+
+def choose_sharding(footprint: Footprint, processes: int) -> bool:
+    """The same on all processes. It warns of a run that may not fit."""
+    room = min(gather([capacity(footprint.device, local_processes())]))
+    sharded = wants_sharding(footprint, processes, room)
     if (need := footprint.peak(processes, sharded)) > room:
         note(f"This run may need {need / GIB:.1f} GiB a process, and has {room / GIB:.1f}. {TO_SAVE_MEMORY}")
     if footprint.recipe.sharding == "fsdp" and not sharded:

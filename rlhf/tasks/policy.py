@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -18,12 +19,13 @@ from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
 from rlhf.lm.collector import Collector, RenderedPrompt
 from rlhf.lm.loading import load_config, load_tokenizer
+from rlhf.lm.lora import holds_embeddings
 from rlhf.lm.placement import Placement
 from rlhf.lm.policy import TokenPolicy
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import Sampler
 from rlhf.lm.sampler import build_sampler
-from rlhf.lm.sizes import token_budget
+from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import PolicyRecipe
 from rlhf.reward.functions import RewardFunction
 from rlhf.reward.mix import RewardMix
@@ -62,16 +64,28 @@ class PolicyTrainer(LanguageTrainer):
             max(self.train_prompts.longest, self.eval_prompts.longest) + recipe.generation.max_new_tokens
         )
         uses_critic = algorithm.estimator.uses_critic
-        placement = self._placement(Footprint(recipe, longest, uses_critic))
+        footprint = Footprint(recipe, longest, uses_critic)
+        placement = self._placement(footprint)
         rewards = RewardMix(recipe.rewards, functions, placement, recipe.token_budget)
         models = PolicyModels(recipe, placement, self.tokenizer, longest, uses_critic)
         self.model, self.weights, self._to_save = models.policy.model, models.weights, models.to_save
+        self._adds_embeddings = adapter_base(recipe.model) is not None and holds_embeddings(recipe.model)
 
-        tokens = recipe.token_budget or token_budget(self.model.config, self.dtype, self.device)
-        policy = TokenPolicy(models.policy, models.critic, Budget(tokens, may_shrink=not self.sharded))
+        policy = TokenPolicy(
+            models.policy, models.critic, Budget(footprint.token_budget, may_shrink=not self.sharded)
+        )
         self.stop_ids = renderer.stop_ids(self.model)
         sampler = self._sampler(models, placement, policy.budget)
-        self.collector = Collector(policy, models.reference, sampler, renderer, rewards, recipe.generation)
+        self.collector = Collector(
+            policy,
+            models.reference,
+            sampler,
+            renderer,
+            rewards,
+            recipe.generation,
+            agrees=models.policy.owns_decode_loop and self.dtype == torch.float32,
+            needs_distribution=algorithm.objective.kl_to_old is not None,
+        )
         self.learner = Learner(policy, self.weights, algorithm, self.leash, policy.budget)
 
     def _sampler(self, models: PolicyModels, placement: Placement, budget: Budget) -> Sampler:

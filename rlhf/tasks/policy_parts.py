@@ -12,9 +12,10 @@ from rlhf.lm.copies import Skeleton
 from rlhf.lm.critic import Critic
 from rlhf.lm.language_model import LanguageModel
 from rlhf.lm.layers import freeze_lower_layers, recompute_activations
-from rlhf.lm.loading import adapter_base, load_model
+from rlhf.lm.loading import load_model
 from rlhf.lm.lora import Adapted, add_adapters, load_adapted_language_model, switch_off_adapters
 from rlhf.lm.placement import Placement
+from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import GenerationSettings, LoraSettings, PolicyRecipe
 from rlhf.reward.model import RewardModel
 from rlhf.terminal import note

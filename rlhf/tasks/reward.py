@@ -16,7 +16,6 @@ from rlhf.lm.copies import Skeleton
 from rlhf.lm.layers import freeze_lower_layers, recompute_activations
 from rlhf.lm.lora import add_adapters
 from rlhf.lm.packing import Ids
-from rlhf.lm.sizes import token_budget
 from rlhf.recipe.schema import RewardRecipe
 from rlhf.reward.concerns import concerns
 from rlhf.reward.figures import measure
@@ -47,7 +46,8 @@ class RewardTrainer(LanguageTrainer):
         self.eval_pairs = self.render.fitting(rows.eval, "evaluation")
         self._batches, self.steps = plan_batches(self.train_pairs, recipe)
 
-        placement = self._placement(Footprint(recipe, self.render.longest))
+        footprint = Footprint(recipe, self.render.longest)
+        placement = self._placement(footprint)
         self.model = model = load_with_score_head(recipe.model)
         self._adds_embeddings = choose_pad_token(
             model, self.tokenizer, self.render.used_ids, self.render.last_ids
@@ -65,8 +65,7 @@ class RewardTrainer(LanguageTrainer):
             lambda: [(dict(model.named_parameters("model")), recipe.optimizer.lr)],
             recipe.optimizer,
         )
-        tokens = recipe.token_budget or token_budget(model.config, self.dtype, self.device)
-        self.scorer.place(passes, Budget(tokens, may_shrink=not self.sharded))
+        self.scorer.place(passes, Budget(footprint.token_budget, may_shrink=not self.sharded))
         self._best = BestWeights(self.weights)
         self._scores: dict[str, Tensor] = {}
         """For the present weights, by the name of the split."""

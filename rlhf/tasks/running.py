@@ -13,7 +13,7 @@ from rlhf.runs.model_card import run_length
 from rlhf.runs.progress import progress
 from rlhf.runs.signals import deferred_stops
 from rlhf.tasks.base import Trainer
-from rlhf.tasks.checkpointing import capture_parts
+from rlhf.tasks.checkpointing import state_check
 from rlhf.tasks.keeper import Keeper, way_on
 from rlhf.tasks.results import SAMPLES_SHOWN, describe_hardware, publish
 from rlhf.terminal import note
@@ -47,6 +47,7 @@ class Running:
 
     def _train(self) -> None:
         trainer, first = self.trainer, self.trainer.steps_done
+        check_state = state_check(trainer)
         with deferred_stops() as signals:
             with progress(first, trainer.steps) as show:
                 while (step := trainer.steps_done) < trainer.steps:
@@ -56,14 +57,13 @@ class Running:
                     self._log_samples("train")
                     show(metrics)
                     if step == first and self.recipe.checkpoint.keep:
-                        capture_parts(trainer)  # State that cannot be kept is refused now, and not hours in.
+                        check_state()
                     self._keeper.after_step(signals)
-            # The model goes first, in case the disk has room for only one.
-            trainer.save(self.run.partial_model)
-            if self._is_main:
-                self.run.keep_model()
             self._keeper.save()
             self._keeper.after_step(signals)
+        trainer.save(self.run.partial_model)
+        if self._is_main:
+            self.run.keep_model()
 
     def _evaluate(self) -> dict[str, Any]:
         figures = self.trainer.evaluate()

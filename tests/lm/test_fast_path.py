@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from rlhf import UserError
 from rlhf.core.budget import Budget
+from rlhf.lm import attention
 from rlhf.lm.language_model import Episodes
 from rlhf.lm.plain_sampler import PlainSampler
 from rlhf.lm.replies import random_streams
@@ -97,3 +98,12 @@ def test_what_the_probe_is_too_short_to_see_is_read_from_the_config(changes):
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(UserError, match="not a causal language model"):
         checked(make_model("roberta"))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_long_texts_attend_in_parts_to_the_same_numbers(monkeypatch, family):
+    monkeypatch.setattr(attention, "QUERIES_AT_A_TIME", 3)
+    monkeypatch.setattr(attention, "MOST_KEYS_KEPT", 4)
+    model = checked(make_model(family), temperature=0.7)
+    assert model.owns_decode_loop
+    assert_same_outputs_and_gradients(model, make_model(family))

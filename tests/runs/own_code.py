@@ -48,6 +48,12 @@ class Unsavable(Estimator):
         return Estimate(rollout.rewards)
 
 
+class Late(Estimator):
+    def __call__(self, rollout):
+        self.layer = torch.nn.Linear(1, 1)
+        return Estimate(rollout.rewards)
+
+
 def noisy(completion_ids):
     return [sum(ids) / 1000 + random.random() + float(torch.rand(())) for ids in completion_ids]
 

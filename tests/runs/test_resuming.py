@@ -1,11 +1,13 @@
 """A run that was stopped, killed or short of disk ends as an unbroken one does."""
 
 import json
+import multiprocessing
 import os
 import pickle
 import resource
 import shutil
 import signal
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -260,13 +262,40 @@ def test_from_goes_on_with_the_weights_optimiser_controllers_and_data(policy_rec
     third = rlhf.train(recipe, changes, start_from=first.path, output=tmp_path / "third")
     assert third.metrics[0]["reference_kl_coefficient"] == 0.5
     assert_close(weights(third), weights(first), atol=0, rtol=0)
-    with pytest.raises(UserError, match="do not train the same weights"):
+    with pytest.raises(UserError, match="would not train the same weights"):
         rlhf.train(recipe, lora={}, start_from=first.path, output=tmp_path / "fourth")
 
 
-def test_state_that_cannot_be_kept_is_refused_after_one_step(policy_recipe):
-    with pytest.raises(UserError, match=r"estimator\.own\.numbers is a list_iterator"):
-        rlhf.train(policy_recipe, algorithm={"advantage": {"use": f"{OWN}:Unsavable"}}, steps=1000)
+@pytest.mark.parametrize(
+    ("name", "cause"), [("Unsavable", "numbers is a list_iterator"), ("Late", "after the start")]
+)
+def test_state_that_cannot_be_kept_is_refused_after_one_step(policy_recipe, name, cause):
+    with pytest.raises(UserError, match=cause):
+        rlhf.train(policy_recipe, algorithm={"advantage": {"use": f"{OWN}:{name}"}}, steps=1000)
+
+
+def test_a_changed_template_is_a_changed_reward_model(policy_recipe, chat_reward_model, tmp_path):
+    judge = shutil.copytree(chat_reward_model, tmp_path / "judge")
+    stop_after(1, policy_recipe, rewards=[{"model": judge}])
+    (judge / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with pytest.raises(UserError, match="differs in a model's tokenizer, template"):
+        rlhf.train(policy_recipe, rewards=[{"model": judge}])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_reward_can_still_end_its_own_child_process(policy_recipe):
+    def exit_status(prompts):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+        child.start()
+        time.sleep(0.1)
+        child.terminate()
+        child.join()
+        return [child.exitcode] * len(prompts)
+
+    assert (
+        rlhf.train(policy_recipe, rewards=[{"function": exit_status}], steps=1).metrics[0]["reward"]
+        == -signal.SIGTERM
+    )
 
 
 def test_two_runs_cannot_share_a_folder(policy_recipe):

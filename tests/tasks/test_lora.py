@@ -88,3 +88,19 @@ def test_a_critic_from_the_reward_model_gets_adapters_too(policy_recipe, chat_mo
         "critic.bias",
     }
     assert trainer.step()["reward"] == rlhf.trainer(policy_recipe, **keys).step()["reward"]
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_that_added_tokens_keeps_their_embeddings(policy_recipe, chat_model, tmp_path):
+    def grown():
+        model = load(chat_model)
+        model.resize_token_embeddings(tiny.VOCABULARY + 1, mean_resizing=False)
+        return model
+
+    get_peft_model(grown(), LoraConfig(task_type="CAUSAL_LM", r=2)).save_pretrained(tmp_path / "sft")
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path / "sft")
+    run = rlhf.train(policy_recipe, model=tmp_path / "sft", lora={})
+    adapted = PeftModel.from_pretrained(grown(), run.path / "adapter").eval()
+    assert_close(adapted(IDS).logits, load(run.model)(IDS).logits, atol=1e-4, rtol=0)

@@ -1,0 +1,49 @@
+"""TRL's side of the GRPO and reward benchmarks."""
+
+import tempfile
+from typing import Any
+
+from datasets import Dataset
+from side import DTYPES, read_work, report, shortness
+from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+from trl_settings import StepClock, shared_settings
+
+
+def grpo(work: dict[str, Any], folder: str, **own: Any) -> Any:
+    config = GRPOConfig(
+        **shared_settings(work, folder, work["batch_size"]),
+        **own,
+        num_generations=work["group_size"],
+        max_completion_length=work["new_tokens"],
+        beta=work["kl_coefficient"],
+        shuffle_dataset=False,
+    )
+    rows = Dataset.from_list([{"prompt": row["prompt"]} for row in work["grpo_rows"]])
+    return GRPOTrainer(work["model"], shortness, config, train_dataset=rows)
+
+
+def reward(work: dict[str, Any], folder: str, **own: Any) -> Any:
+    config = RewardConfig(
+        **shared_settings(work, folder, work["pairs"]),
+        **own,
+        max_length=work["pair_tokens"],
+        train_sampling_strategy="sequential",
+    )
+    rows = Dataset.from_list(work["reward_rows"]).remove_columns("ids")
+    return RewardTrainer(work["model"], config, train_dataset=rows)
+
+
+def main() -> None:
+    work, clock = read_work(), StepClock()
+    with tempfile.TemporaryDirectory() as folder:
+        build = grpo if work["job"] == "grpo" else reward
+        trainer = build(
+            work, folder, max_steps=work["steps"], model_init_kwargs={"dtype": DTYPES[work["precision"]]}
+        )
+        trainer.add_callback(clock)
+        trainer.train()
+    report(clock.ends)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The work that both sides of a benchmark get, as a JSON file."""
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from rlhf.data.order import batch_rows
+from rlhf.data.rows import as_messages
+from rlhf.data.splits import read_pairs
+from rlhf.lm.loading import load_tokenizer, quiet_transformers
+from rlhf.lm.rendering import Renderer
+from rlhf.recipe.data import PairDataSettings
+from rlhf.recipe.schema import ChatSettings
+
+SIZES = {
+    "batch_size": 16,
+    "group_size": 8,
+    "prompt_tokens": 128,
+    "new_tokens": 48,
+    "pairs": 8,
+    "pair_tokens": 512,
+}
+SETTINGS = {"epochs": 2, "lr": 3e-6, "kl_coefficient": 0.05}
+
+
+def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) -> Path:
+    """The product gets files, which it shuffles. A peer gets their rows in that order."""
+    work: dict[str, Any] = SIZES | SETTINGS | {"model": model, "steps": steps} | changes
+    renderer = Renderer(load_tokenizer(model), ChatSettings())
+    pairs = read_pairs(PairDataSettings(train=data, held_out=0, validation_share=0)).train
+    # Distinct prompts that fit whole, so that both sides read the same text.
+    pairs = list({str(pair.prompt): pair for pair in pairs}.values())
+
+    def add(name: str, fit: Any, count: int) -> None:
+        fitting = ((pair, found) for pair in pairs if (found := fit(pair)) and not found.shortened)
+        rows = [
+            {
+                "prompt": as_messages(pair.prompt),
+                "chosen": as_messages(pair.chosen, "assistant"),
+                "rejected": as_messages(pair.rejected, "assistant"),
+                "ids": found.ids[0],
+            }
+            for pair, found in islice(fitting, count)
+        ]
+        work[f"{name}_file"] = str(folder / f"{name}.jsonl")
+        Path(work[f"{name}_file"]).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        work[f"{name}_rows"] = [rows[at] for at in batch_rows(len(rows), count, step=0, seed=0)]
+
+    for name, count in [("ppo", work["batch_size"]), ("grpo", work["batch_size"] // work["group_size"])]:
+        add(name, lambda pair: renderer.prompt(pair.prompt, work["prompt_tokens"]), steps * count)
+    add(
+        "reward",
+        lambda pair: renderer.replies(pair.prompt, pair.replies, work["pair_tokens"]),
+        steps * work["pairs"],
+    )
+
+    # An untrained head takes as long as a trained one.
+    torch.manual_seed(0)
+    work["reward_model"] = str(folder / "reward-model")
+    with quiet_transformers():
+        AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(
+            work["reward_model"]
+        )
+    renderer.tokenizer.save_pretrained(work["reward_model"])
+    (folder / "work.json").write_text(json.dumps(work))
+    return folder / "work.json"
