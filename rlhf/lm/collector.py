@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from rlhf.core.distributed import gather, process_count, share_by_cost
 from rlhf.core.rollout import Rollout
 from rlhf.data.rows import Completion, PromptRow, Score
 from rlhf.lm.language_model import Episodes, LanguageModel, spread
-from rlhf.lm.packing import Ids
+from rlhf.lm.packing import Ids, common_length
 from rlhf.lm.policy import TokenPolicy
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import Replies, Sampler, random_streams
@@ -134,11 +134,9 @@ class Collector:
 
 
 def _prompt_costs(batch: Sequence[RenderedPrompt]) -> list[int]:
-    """In tokens. A group's prompt is computed once."""
-    return [
-        len(prompt.ids) * (at == 0 or prompt.number != batch[at - 1].number)
-        for at, prompt in enumerate(batch)
-    ]
+    """In tokens. What a prompt shares with the one before is computed once."""
+    ids = [prompt.ids for prompt in batch]
+    return [len(own) - common_length(before, own) for before, own in pairwise([[], *ids])]
 
 
 def _shared_by_length(

@@ -1,6 +1,7 @@
 """The device, and the arithmetic that is fast on it."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -34,6 +35,9 @@ def _has_bf16(device: torch.device) -> bool:
 
 def reuse_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system: faulting them in again slows every step."""
+    # oneDNN keeps a kernel for each shape that it meets. A thousand of them leave the heap full of holes.
+    for key in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(key, "128")
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

@@ -10,8 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def _can_prepack(weight: Tensor) -> bool:
-    # Beside a GPU, only the start-up check runs on the CPU, and a second copy of the model would be wasted.
-    if torch.cuda.is_available() or not torch.backends.mkldnn.is_available():
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
         return False
     return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 

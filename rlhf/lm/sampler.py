@@ -1,9 +1,12 @@
 """The decode loop."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.core.budget import Budget
@@ -33,6 +36,8 @@ class Pace:
     record: Callable[[Step], Step] | None
 
 
+# So the start-up check, which is shorter, makes no second copy of a model in fp32.
+STEPS_WORTH_PREPACKING = 4
 PACES = {"cpu": Pace(1, 0, 1, None), "cuda": Pace(16, 0.25, 256, record_graph)}
 
 
@@ -81,8 +86,13 @@ class DecodeLoop:
         for part in split_by_budget([[prompts[row]] for row in rows], self.budget.tokens):
             states[part] = cache.prefill(part)
 
-        project = prepacked_linear(head.weight, head.bias, len(rows))
-        with prepacked_layers(trunk, len(rows)), torch.inference_mode():
+        prepacks = steps >= STEPS_WORTH_PREPACKING
+        project = (
+            prepacked_linear(head.weight, head.bias, len(rows))
+            if prepacks
+            else partial(F.linear, weight=head.weight, bias=head.bias)
+        )
+        with prepacked_layers(trunk, len(rows)) if prepacks else nullcontext(), torch.inference_mode():
             for step in range(steps):
                 tokens, log_prob = draw(head.finish(project(states)), uniforms[live, step])
                 all_tokens[live, step], all_log_prob[live, step] = tokens, log_prob

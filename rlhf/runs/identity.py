@@ -66,7 +66,7 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
 
 def with_new_keys(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """An identity that an earlier release stored, with the defaults of the keys that were added since."""
-    keys = {key: value for key, value in stored.items() if key != _BESIDE_WEIGHTS} | {"stages": {}}
+    keys = {key: value for key, value in stored.items() if key not in (_BESIDE_WEIGHTS, "stages")}
     identity = validate(keys).model_dump(mode="json", exclude=_HOW_TO_RUN)
     identity[_BESIDE_WEIGHTS] = stored.get(_BESIDE_WEIGHTS, given.get(_BESIDE_WEIGHTS))
     # Such a run set no pairs aside, so it also answers a recipe that asks for none.
