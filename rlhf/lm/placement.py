@@ -10,6 +10,7 @@ from rlhf.core.passes import Passes
 from rlhf.core.settings import OptimizerSettings
 from rlhf.core.weights import Groups, Weights
 from rlhf.lm.copies import Module, copy_with
+from rlhf.lm.hardware import release_freed_memory
 from rlhf.lm.layers import layers_of
 
 
@@ -26,10 +27,7 @@ class Placement:
         # `module.to` would cast buffers too, and rotary frequencies must stay in fp32.
         for parameter in model.requires_grad_(False).parameters():
             parameter.data = parameter.data.to(self.dtype)
-        if self.sharded:
-            return self._shard([model], [base])
-        model.to(self.device)
-        return Passes()
+        return self._place([model], [base])
 
     def learning(
         self,
@@ -42,11 +40,9 @@ class Placement:
         if self.sharded:
             from rlhf.core.sharding import ShardedWeights
 
-            return self._shard(models, bases), ShardedWeights(groups(), settings)
+            return self._place(models, bases), ShardedWeights(groups(), settings)
         weights = Weights(groups(), settings, self.dtype, self.device)
-        for model in models:
-            model.to(self.device)
-        return Passes(), weights
+        return self._place(models, bases), weights
 
     def copy(self, model: Module, learns: bool) -> Module:
         """It shares the frozen weights of the original, except when sharded: FSDP2 gives each one owner."""
@@ -59,8 +55,14 @@ class Placement:
 
         return copy_with(model, make)
 
-    def _shard(self, models: Sequence[nn.Module], bases: Sequence[nn.Module]) -> Passes:
-        from rlhf.core.sharding import ShardedPasses
+    def _place(self, models: Sequence[nn.Module], bases: Sequence[nn.Module]) -> Passes:
+        passes = Passes()
+        if self.sharded:
+            from rlhf.core.sharding import ShardedPasses
 
-        layers = [layer for base in bases for layer in layers_of(base)]
-        return ShardedPasses(models, layers, self.dtype, self.device)
+            layers = [layer for base in bases for layer in layers_of(base)]
+            passes = ShardedPasses(models, layers, self.dtype, self.device)
+        else:
+            nn.ModuleList(models).to(self.device)
+        release_freed_memory()
+        return passes
