@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", default="auto", choices=["auto", *DTYPES])
     parser.add_argument("--peer_micro_batch", nargs="+", type=int, default=[], help="each is tried")
-    parser.add_argument("--sizes", type=json.loads, default={}, help="JSON that replaces some of work.SIZES")
+    parser.add_argument("--sizes", type=json.loads, default={}, help="JSON that replaces keys of work.py")
     parser.add_argument("--steps", type=int, default=3, help="in each round; the first counts as start-up")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()

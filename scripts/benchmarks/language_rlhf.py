@@ -31,6 +31,7 @@ def recipe(work: dict[str, Any]) -> dict[str, Any]:
     job, file = work["job"], work[f"{work['job']}_file"]
     shared = {key: work[key] for key in ("model", "precision", "steps")}
     shared["optimizer"] = {"lr": work["lr"], "schedule": "constant"}
+    shared["lora"] = {"rank": work["lora_rank"]} if work["lora_rank"] else None
     if job == "reward":
         data = {"train": file, "held_out": 0, "validation_share": 0, "max_tokens": work["pair_tokens"]}
         return shared | {"task": "reward", "data": data, "batch_size": work["pairs"]}

@@ -6,7 +6,7 @@ from typing import Any
 from datasets import Dataset
 from side import DTYPES, read_work, report, shortness
 from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
-from trl_settings import StepClock, shared_settings
+from trl_settings import StepClock, adapters, shared_settings
 
 
 def grpo(work: dict[str, Any], folder: str, **own: Any) -> Any:
@@ -19,7 +19,9 @@ def grpo(work: dict[str, Any], folder: str, **own: Any) -> Any:
         shuffle_dataset=False,
     )
     rows = Dataset.from_list([{"prompt": row["prompt"]} for row in work["grpo_rows"]])
-    return GRPOTrainer(work["model"], shortness, config, train_dataset=rows)
+    return GRPOTrainer(
+        work["model"], shortness, config, train_dataset=rows, peft_config=adapters(work, "CAUSAL_LM")
+    )
 
 
 def reward(work: dict[str, Any], folder: str, **own: Any) -> Any:
@@ -30,7 +32,7 @@ def reward(work: dict[str, Any], folder: str, **own: Any) -> Any:
         train_sampling_strategy="sequential",
     )
     rows = Dataset.from_list(work["reward_rows"]).remove_columns("ids")
-    return RewardTrainer(work["model"], config, train_dataset=rows)
+    return RewardTrainer(work["model"], config, train_dataset=rows, peft_config=adapters(work, "SEQ_CLS"))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from trl.experimental.ppo import PPOConfig, PPOTrainer
-from trl_settings import StepClock, shared_settings
+from trl_settings import StepClock, adapters, shared_settings
 
 
 def load_tokenizer(name: str, prompts: list[list[int]]) -> PreTrainedTokenizerBase:
@@ -42,7 +42,8 @@ def main() -> None:
     policy.generation_config.use_cache = True
     policy.generation_config.pad_token_id = tokenizer.pad_token_id
     prompts = Dataset.from_dict({"input_ids": prompt_ids})
-    clock = StepClock()
+    clock, lora = StepClock(), adapters(work, "CAUSAL_LM")
+    reference = None if lora else reference
     with tempfile.TemporaryDirectory() as output_dir:
         config = PPOConfig(
             **shared_settings(work, output_dir, work["batch_size"]),
@@ -56,7 +57,9 @@ def main() -> None:
             kl_coef=work["kl_coefficient"],
             num_sample_generations=0,
         )
-        trainer = PPOTrainer(config, tokenizer, policy, reference, reward, prompts, value, callbacks=[clock])
+        trainer = PPOTrainer(
+            config, tokenizer, policy, reference, reward, prompts, value, callbacks=[clock], peft_config=lora
+        )
         # TRL's loader always shuffles, and on its last batch Accelerate updates after every micro-batch.
         # A plain one keeps both the order of the prompts and the number of updates.
         trainer.dataloader = DataLoader(prompts, work["batch_size"], collate_fn=trainer.data_collator)

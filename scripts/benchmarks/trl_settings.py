@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from side import now
 from transformers import TrainerCallback
 
@@ -32,3 +33,10 @@ def shared_settings(work: dict[str, Any], folder: str, rows: int) -> dict[str, A
         "report_to": "none",
         "disable_tqdm": True,
     }
+
+
+def adapters(work: dict[str, Any], task: str) -> LoraConfig | None:
+    rank = work["lora_rank"]
+    return (
+        LoraConfig(task_type=task, r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.data.order import batch_rows
 from rlhf.data.rows import as_messages
@@ -24,11 +24,16 @@ SIZES = {
     "pairs": 8,
     "pair_tokens": 512,
 }
-SETTINGS = {"epochs": 2, "lr": 3e-6, "kl_coefficient": 0.05}
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+SETTINGS = {"epochs": 2, "lr": 3e-6, "kl_coefficient": 0.05, "lora_rank": 0}
 
 
 def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) -> Path:
     """The product gets files, which it shuffles. A peer gets their rows in that order."""
+    model = _as_chat_model(model, folder / "model")
     work: dict[str, Any] = SIZES | SETTINGS | {"model": model, "steps": steps} | changes
     renderer = Renderer(load_tokenizer(model), ChatSettings())
     pairs = read_pairs(PairDataSettings(train=data, held_out=0, validation_share=0)).train
@@ -68,3 +73,15 @@ def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) 
     renderer.tokenizer.save_pretrained(work["reward_model"])
     (folder / "work.json").write_text(json.dumps(work))
     return folder / "work.json"
+
+
+def _as_chat_model(model: str, folder: Path) -> str:
+    """TRL needs a template for dialogues, and a pad token that is not the end of a turn."""
+    if (tokenizer := load_tokenizer(model)).chat_template:
+        return model
+    tokenizer.chat_template = PLAIN_TEMPLATE
+    tokenizer.add_special_tokens({"pad_token": tokenizer.convert_ids_to_tokens(200)})
+    tokenizer.save_pretrained(folder)
+    with quiet_transformers():
+        AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder)
+    return str(folder)
