@@ -70,7 +70,7 @@ def main() -> None:
             steps_left = unbroken.summary["steps"] - max(
                 (found.step for found in broken.checkpoints.newest_first()), default=0
             )
-            # On average the kills reach to the run's end, so that the last ones hit the saving of the model.
+            # On average the kills reach to the run's end, which may come a few kills early.
             span = (
                 2
                 * max(steps_left / (arguments.kills - kills), 1)

@@ -15,19 +15,19 @@ class SpreadEnvs(VectorEnv):
     def __init__(self, make: Callable[[int], VectorEnv], count: int, divisible: bool) -> None:
         """A native vector form has one random stream, so it is not `divisible`, and one process steps it."""
         self._share = own_share(count) if divisible else range(count if process_index() == 0 else 0)
-        self._own, self.num_envs = make(max(len(self._share), 1)), count
-        self.single_action_space = self._own.single_action_space
-        self.single_observation_space = self._own.single_observation_space
+        self.own, self.num_envs = make(max(len(self._share), 1)), count
+        self.single_action_space = self.own.single_action_space
+        self.single_observation_space = self.own.single_observation_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         assert seed is not None
-        return self._joined(lambda: self._own.reset(seed=seed + self._share.start))
+        return self._joined(lambda: self.own.reset(seed=seed + self._share.start))
 
     def step(self, actions: Any) -> Any:
-        return self._joined(lambda: self._own.step(actions[self._share.start : self._share.stop]))
+        return self._joined(lambda: self.own.step(actions[self._share.start : self._share.stop]))
 
     def close_extras(self, **_: Any) -> None:
-        self._own.close()
+        self.own.close()
 
     def _joined(self, act: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         """Each array that `act` gives, over all copies, and an empty `info`."""

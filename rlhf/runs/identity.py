@@ -36,15 +36,8 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     identity["start_from"] = recipe.start_from and Path(recipe.start_from).name
     if isinstance(recipe, LanguageRecipe):
         identity["model"] = _model(recipe.model)
-        identity[_BESIDE_WEIGHTS] = " ".join(
-            sorted(
-                {
-                    found
-                    for name in [recipe.model, *getattr(recipe, "reward_models", [])]
-                    for found in _beside_weights(name)
-                }
-            )
-        )
+        models = [recipe.model, *getattr(recipe, "reward_models", [])]
+        identity[_BESIDE_WEIGHTS] = " ".join(sorted(set().union(*map(_beside_weights, models))))
         for key in identity["data"].keys() & {"train", "eval", "validation"}:
             identity["data"][key] = _file(identity["data"][key])
         if recipe.chat.template and not is_template_source(recipe.chat.template):

@@ -11,6 +11,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from rlhf.control.environments import Choose, Environments, Experience
+from rlhf.control.episode_state import EpisodesInProgress
 from rlhf.control.heads import choose_head
 from rlhf.control.making import DEFAULT_TIME_LIMIT, make_envs, time_limit
 from rlhf.control.normalisers import RewardNormaliser
@@ -51,6 +52,7 @@ class ControlTrainer(Trainer):
         self.reward_normaliser = RewardNormaliser(
             recipe.envs, recipe.algorithm.gamma, recipe.normalises("rewards")
         )
+        self.in_progress = EpisodesInProgress(spec, self.envs, self.reward_normaliser)
 
     def _advance(self, rate: float) -> Metrics:
         with _using_threads(self.threads):
@@ -97,12 +99,13 @@ class ControlTrainer(Trainer):
         return super().parts() | {
             "policy": Part(self.policy, ()),
             "observations": Part(self.policy.normaliser, ()),
+            "episodes": Part(self.in_progress, None),
             "rewards": Part(self.reward_normaliser, ("env", "algorithm.gamma")),
         }
 
     def after_loading(self) -> None:
-        """An environment's state cannot be saved in general, so each copy starts a new episode."""
-        self.envs.reset(self._stream(Purpose.ENVIRONMENTS))
+        if not self.in_progress.were_restored:
+            self.envs.reset(self._stream(Purpose.ENVIRONMENTS))
 
     def _save(self, folder: Path) -> None:
         if process_index() == 0:

@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import rlhf
 from rlhf import UserError
+from rlhf.control.replay import ReplayBuffer
 from rlhf.errors import RunFailed, Stopped
 from rlhf.runs.disk import digest
 from rlhf.runs.folder import Run
@@ -116,36 +118,57 @@ def test_sigkill_at_random_moments_changes_nothing(policy_recipe, tmp_path):
     assert outcome["identical"] and outcome["kills"] >= 6
 
 
-def test_whole_episodes_resume_exactly(tmp_path):
-    recipe = {"extends": "cartpole-reinforce", "steps": 1500, "eval_episodes": 3, "output": tmp_path / "run"}
-    stop_after(2, recipe)
+REPLAY = {"random_steps": 200, "batch_size": 8, "buffer_size": 220, "updates_per_step": 0.15}
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm"),
+    [
+        ("CartPole-v1", {"name": "reinforce"}),
+        ("CartPole-v1", {"name": "ppo-penalty"}),
+        ("Acrobot-v1", {"name": "a2c"}),
+        ("MountainCar-v0", {"name": "ppo-clip"}),
+        (
+            "MountainCarContinuous-v0",
+            {"name": "td3", "exploration": {"noise": "ornstein-uhlenbeck"}} | REPLAY,
+        ),
+        ("Pendulum-v1", {"name": "sac"} | REPLAY),
+        ("Pendulum-v1", {"name": "compatible-dpg"} | REPLAY),
+    ],
+)
+def test_classic_control_resumes_exactly(tmp_path, env, algorithm):
+    recipe = {
+        "task": "control",
+        "env": env,
+        "algorithm": algorithm,
+        "steps": 600,
+        "envs": 2,
+        "eval_episodes": 1,
+    }
+    recipe |= {
+        "normalise": {"observations": True, "rewards": True},
+        "max_episode_steps": 50,
+        "output": tmp_path / "run",
+    }
+    stop_after(1, recipe)
     assert_identical(rlhf.train(recipe), rlhf.train(recipe, output=tmp_path / "unbroken"))
 
 
-@pytest.mark.parametrize("name", ["td3", "sac", "compatible-dpg"])
-def test_a_replay_run_gets_back_all_that_it_had(tmp_path, name):
-    """Only the episode in progress is lost. So two runs that both reset there must agree."""
-    algorithm = {
-        "name": name,
-        "random_steps": 200,
-        "batch_size": 8,
-        "buffer_size": 220,
-        "updates_per_step": 0.15,
-    }
-    recipe = {
-        "task": "control",
-        "env": "Pendulum-v1",
-        "algorithm": algorithm,
-        "steps": 500,
-        "eval_episodes": 1,
-    }
-    recipe |= {"normalise": {"observations": True, "rewards": False}, "output": tmp_path / "run"}
+def test_another_environment_resumes_with_new_episodes(tmp_path):
+    recipe = {"task": "control", "env": "FrozenLake-v1", "steps": 400, "envs": 4, "output": tmp_path / "run"}
     stop_after(1, recipe)
     run, trainer = rlhf.train(recipe), rlhf.trainer(recipe)
     trainer.step()
     trainer.after_loading()
+    trainer.reward_normaliser._so_far[:] = 0
     assert trainer.step() | {"seconds": 0} == run.metrics[1] | {"seconds": 0}
-    assert_close(weights(run), dict(trainer.policy.state_dict()), atol=0, rtol=0)
+
+
+def test_a_larger_buffer_keeps_the_transitions_in_their_order():
+    old, new = (ReplayBuffer(capacity, 1, 1) for capacity in (3, 4))
+    old.load_state_dict({"rows": torch.tensor([3.0, 4, 2])[:, None].expand(3, 5), "added": 5})
+    new.load_state_dict(old.state_dict())
+    assert new.state_dict()["rows"][:, 0].tolist() == [2, 3, 4] and new.added == 3
 
 
 @pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", "state-0.pt", "checkpoint.json"])
