@@ -13,7 +13,7 @@ from rlhf.core.distributed import process_count, process_index
 from rlhf.core.weights import Weights
 from rlhf.errors import UserError
 from rlhf.lm.copies import Skeleton
-from rlhf.lm.hardware import compute_dtype, default_device, reuse_freed_memory
+from rlhf.lm.hardware import compute_dtype, default_device, return_large_blocks, reuse_freed_memory
 from rlhf.lm.loading import quiet_transformers
 from rlhf.lm.lora import save_adapter_and_merge
 from rlhf.lm.placement import Placement
@@ -44,6 +44,8 @@ class LanguageTrainer(Trainer):
     def _placement(self, footprint: Footprint) -> Placement:
         self.footprint = footprint
         self.sharded = choose_sharding(footprint, process_count())
+        if self.sharded and self.device.type == "cpu":
+            return_large_blocks()
         return Placement(self.device, self.dtype, self.sharded)
 
     def _advance(self, rate: float) -> Metrics:

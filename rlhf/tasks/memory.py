@@ -43,7 +43,7 @@ class Footprint:
         self.frozen = self.size - (0 if recipe.lora else learning)
         self._shared = 0
         """Frozen weights that whole models have in common, and sharded ones each have their own of."""
-        self._trunks = 1
+        self._trunks, self._table = 1, _count(model.get_input_embeddings())
         if isinstance(recipe, PolicyRecipe):
             self._add_policy_models(recipe, uses_critic, _count(model.base_model))
 
@@ -100,7 +100,10 @@ class Footprint:
 
     def peak(self, processes: int, sharded: bool) -> int:
         """Bytes on each process."""
-        working = max(self.training(processes), self.sampling(processes, sharded))
+        # FSDP2 reduces the embeddings and the head in one piece, through several whole buffers.
+        working = max(
+            self.training(processes) + sharded * 16 * self._table, self.sampling(processes, sharded)
+        )
         on_the_way = self.loading() if self.device.type == "cpu" else 0
         return LIBRARIES + max(self.state(processes, sharded) + working, on_the_way)
 
