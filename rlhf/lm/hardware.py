@@ -8,6 +8,8 @@ import torch
 
 from rlhf.recipe.schema import Precision
 
+# Rounding moves Pythia's log-probabilities by 0.3 nats a token, six times as much as GPT-2's or SmolLM2's.
+TOO_ROUGH_IN_BF16 = {"gpt_neox"}
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -20,9 +22,9 @@ def default_device() -> torch.device:
     )
 
 
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def compute_dtype(precision: Precision, device: torch.device, model_type: str = "") -> torch.dtype:
     if precision == "auto":
-        precision = "bf16" if _has_bf16(device) else "fp32"
+        precision = "bf16" if _has_bf16(device) and model_type not in TOO_ROUGH_IN_BF16 else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 

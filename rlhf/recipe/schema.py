@@ -103,7 +103,7 @@ class LanguageRecipe(Recipe):
     batch_size: int = Field(16, ge=1)
     """Completions in a step or, at most, pairs, over all processes."""
     precision: Precision = "auto"
-    """The type of the arithmetic: `auto` is bf16 where the hardware has it. Master weights are fp32."""
+    """`auto` is bf16 where the hardware has it, except for GPT-NeoX and Pythia. Master weights are fp32."""
     token_budget: int | None = Field(None, ge=1)
     """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
     freeze: float = Field(0.0, ge=0, lt=1)

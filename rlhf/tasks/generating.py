@@ -26,7 +26,7 @@ def generate(
         raise UserError(f"A prompt and {new_tokens} new tokens do not fit the model's {context} tokens.")
 
     device = default_device()
-    placement = Placement(device, compute_dtype(recipe.precision, device))
+    placement = Placement(device, compute_dtype(recipe.precision, device, load_config(name).model_type))
     model, _ = load_language_model(name, recipe.generation, max(map(len, prompt_ids)) + new_tokens)
     placement.frozen(model, model.trunk.layers)
     budget = Budget(token_budget(model.trunk.config, placement.dtype, device))

@@ -14,7 +14,7 @@ from rlhf.core.weights import Weights
 from rlhf.errors import UserError
 from rlhf.lm.copies import Skeleton
 from rlhf.lm.hardware import compute_dtype, default_device, return_large_blocks, reuse_freed_memory
-from rlhf.lm.loading import quiet_transformers
+from rlhf.lm.loading import load_config, quiet_transformers
 from rlhf.lm.lora import save_adapter_and_merge
 from rlhf.lm.placement import Placement
 from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
@@ -34,7 +34,7 @@ class LanguageTrainer(Trainer):
     def __init__(self, recipe: RewardRecipe | PolicyRecipe) -> None:
         super().__init__(recipe.optimizer, recipe.seed)
         self.device = default_device()
-        self.dtype = compute_dtype(recipe.precision, self.device)
+        self.dtype = compute_dtype(recipe.precision, self.device, load_config(recipe.model).model_type)
         self._has_adapter = recipe.lora is not None
         if self.device.type == "cuda" and local_processes() > torch.cuda.device_count():
             raise UserError(f"There are {local_processes()} processes for {torch.cuda.device_count()} GPUs.")

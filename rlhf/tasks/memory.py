@@ -33,10 +33,10 @@ class Footprint:
     def __init__(self, recipe: RewardRecipe | PolicyRecipe, longest: int, uses_critic: bool = False) -> None:
         """`longest` is in tokens."""
         self.recipe, self.longest, self.device = recipe, longest, default_device()
-        self.dtype = compute_dtype(recipe.precision, self.device)
         is_policy = isinstance(recipe, PolicyRecipe)
         model = load_shapes(AutoModelForCausalLM if is_policy else AutoModel, recipe.model)
         self.config, self.size = model.config, _count(model)
+        self.dtype = compute_dtype(recipe.precision, self.device, self.config.model_type)
         freeze_lower_layers(model.base_model, recipe.freeze)
         learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         self.trained = adapter_size(model, recipe.lora) if recipe.lora else learning

@@ -270,3 +270,10 @@ def test_frozen_layers_are_saved_exactly_as_they_came(policy_recipe, precision):
     assert {name for name in start if not torch.equal(start[name], end[name])} == {
         name for name in start if ".h.1." in name
     }
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("gpt_neox", torch.float32)])
+def test_auto_takes_bf16_only_for_families_that_bear_it(policy_recipe, tmp_path, monkeypatch, family, dtype):
+    monkeypatch.setattr("rlhf.lm.hardware._has_bf16", lambda device: True)
+    trainer = rlhf.trainer(policy_recipe, model=tiny.save_model(tmp_path / "model", family), precision="auto")
+    assert trainer.model.dtype == trainer.footprint.dtype == dtype
