@@ -8,7 +8,6 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rlhf.control.environments import Environments
-from rlhf.control.exploration import ActionNoise
 from rlhf.control.normalisers import RewardNormaliser
 from rlhf.control.spreading import SpreadEnvs
 from rlhf.core.distributed import process_count
@@ -25,12 +24,11 @@ class EpisodesInProgress:
 
     def __init__(self, spec: EnvSpec, envs: Environments, normaliser: RewardNormaliser) -> None:
         self._is_known = str(spec.entry_point).startswith("gymnasium.envs.classic_control.")
-        self._holders = [*_layers(envs.vector), envs, normaliser]
-        self.noise: ActionNoise | None = None
+        self.holders: list[Any] = [*_layers(envs.vector), envs, normaliser]
         self.were_restored = False
 
     def state_dict(self) -> dict[str, Any]:
-        holders = map(vars, self._all_holders()) if self._is_known else ()
+        holders = map(vars, self.holders) if self._is_known else ()
         states = [
             (
                 {name: own[name] for name in _CHANGING if name in own},
@@ -42,15 +40,12 @@ class EpisodesInProgress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.were_restored = self._is_known and saved["processes"] == process_count()
-        for holder, (state, random) in (
-            zip(self._all_holders(), saved["states"], strict=True) if self.were_restored else ()
-        ):
+        if not self.were_restored:
+            return
+        for holder, (state, random) in zip(self.holders, saved["states"], strict=True):
             vars(holder).update(state)
             if random:
                 holder.np_random.bit_generator.state = random
-
-    def _all_holders(self) -> list[Any]:
-        return self._holders + ([self.noise] if self.noise else [])
 
 
 def _layers(envs: VectorEnv) -> Iterator[Any]:

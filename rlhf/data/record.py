@@ -61,9 +61,9 @@ class Record:
 
     def lacks(self, name: str) -> UserError:
         found = ", ".join(self._given)
-        hint = "data.columns maps other names" + ". Delete any title above the headings" * (
-            len(self._given) == 1
-        )
+        hint = "data.columns maps other names"
+        if len(self._given) == 1:
+            hint += ". Delete any title above the headings"
         return self.fault(f"there is no `{name}` among the columns {found}. {hint}")
 
     def __getitem__(self, name: str) -> Any:

@@ -27,15 +27,16 @@ _OWN_STATE = "Give it state_dict and load_state_dict."
 
 def state_check(trainer: Trainer) -> Callable[[], None]:
     """To call after a step: state that could not be brought back is refused then, and not at a resume."""
+    own = {name: part.thing for name, part in trainer.parts().items() if name in ("estimator", "objective")}
     blank = {}
-    for name in trainer.parts().keys() & {"estimator", "objective"}:
+    for name, thing in own.items():
         with suppress(Exception):  # One with a `state_dict` may hold what cannot be copied.
-            blank[name] = copy.deepcopy(trainer.parts()[name].thing)
+            blank[name] = copy.deepcopy(thing)
 
     def check() -> None:
         with _about_own_state():
-            for name in trainer.parts().keys() & {"estimator", "objective"}:
-                state = capture(trainer.parts()[name].thing, name)
+            for name, thing in own.items():
+                state = capture(thing, name)
                 if name in blank:
                     restore(blank[name], copy.deepcopy(state))
 

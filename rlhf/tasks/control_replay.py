@@ -32,7 +32,7 @@ class ReplayTrainer(ControlTrainer):
         observation, action = self.envs.observation_size, self.envs.actions.size
         self.buffer = ReplayBuffer(min(self.settings.buffer_size, recipe.steps), observation, action)
         self.noise = ActionNoise(self.settings.exploration, recipe.envs, action)
-        self.in_progress.noise = self.noise
+        self.in_progress.holders.append(self.noise)
         self._updates_due = 0.0
         if isinstance(recipe, OffPolicyRecipe):
             sizes = [observation + action, *network.critic_widths]

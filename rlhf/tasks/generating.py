@@ -19,14 +19,15 @@ def generate(
 ) -> list[Sample]:
     """One completion for each prompt. Models that are given the same seed use the same random numbers."""
     renderer = Renderer(load_tokenizer(tokenizer_name), recipe.chat.model_copy(update={"template": None}))
-    context = context_length(load_config(name), renderer.tokenizer)
+    config = load_config(name)
+    context = context_length(config, renderer.tokenizer)
     fitted = [renderer.prompt(prompt, context - new_tokens) for prompt in prompts]
     prompt_ids = [fit.ids[0] for fit in fitted if fit]
     if len(prompt_ids) < len(prompts):
         raise UserError(f"A prompt and {new_tokens} new tokens do not fit the model's {context} tokens.")
 
     device = default_device()
-    placement = Placement(device, compute_dtype(recipe.precision, device, load_config(name).model_type))
+    placement = Placement(device, compute_dtype(recipe.precision, device, config.model_type))
     model, _ = load_language_model(name, recipe.generation, max(map(len, prompt_ids)) + new_tokens)
     placement.frozen(model, model.trunk.layers)
     budget = Budget(token_budget(model.trunk.config, placement.dtype, device))
