@@ -1,5 +1,6 @@
 """Checking a stage's inputs before any model loads. Each trainer is imported only when it is needed."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,6 +35,8 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     if not isinstance(recipe, LanguageRecipe):
         trainer = _control_trainer(recipe)
         return Prepared(lambda: trainer, lambda _: print(f"{run_length(recipe, trainer.steps)}.\n"))
+    # Huge pages made a step on a CPU a tenth faster. torch reads this when it is imported.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if recipe.batch_size < (processes := recipe.processes or launched_processes()):
         raise UserError(f"batch_size is {recipe.batch_size}, too few for {processes} processes.")
     for model in [recipe.model, *(recipe.reward_models if isinstance(recipe, PolicyRecipe) else [])]:

@@ -1,5 +1,7 @@
 """A control policy and its critic, behind the core's `Policy` protocol."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ class ActorCritic(nn.Module):
     """A rollout's `data` is [batch, time, …]: the normalised observation, and then the draw."""
 
     memoryless = True
+    value_apart: Callable[[Rollout], Tensor] | None = None
 
     def __init__(self, policy: ControlPolicy, settings: NetworkSettings, critic: str | None) -> None:
         """`critic` is "shared", "separate" or None."""

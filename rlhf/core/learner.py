@@ -34,7 +34,7 @@ class Learner:
         self.estimator, self.objective = algorithm.estimator, algorithm.objective
         self.settings = algorithm.settings
         self.needs = Needs(
-            value=self.estimator.uses_critic,
+            value=self.estimator.uses_critic and policy.value_apart is None,
             entropy=self.settings.entropy_bonus > 0,
             kl_to_old=self.objective.kl_to_old,
         )
@@ -95,16 +95,21 @@ class Learner:
         def backward() -> dict[str, Tensor | float]:
             self.weights.clear_gradients()
             sums: dict[str, Tensor | float] = defaultdict(float)
+
+            def learn(terms: Terms, part: Tensor) -> None:
+                weighted(terms["loss"], shares[part]).sum().backward()
+                for name, term in terms.items():
+                    sums[name] += weighted(term.detach(), shares[part]).sum()
+
             for part in self.policy.split(minibatch, self.needs):
                 batch = minibatch[part]
                 if at_old_policy:
                     outputs = self._forward_as_old(batch, self.needs, rollout, rows[part])
                 else:
                     outputs = self.policy(batch, self.needs)
-                terms, share = self._terms(outputs, batch), shares[part]
-                weighted(terms["loss"], share).sum().backward()
-                for name, term in terms.items():
-                    sums[name] += weighted(term.detach(), share).sum()
+                learn(self._terms(outputs, batch), part)
+                if self.policy.value_apart:
+                    learn(self._value_terms(self.policy.value_apart(batch), batch), part)
             return sums
 
         metrics: dict[str, float] = defaultdict(float)
@@ -123,14 +128,18 @@ class Learner:
         terms, ratio = self.objective(outputs, batch, batch.advantages), probability_ratio(outputs, batch)
         loss = terms["policy_loss"]
         if outputs.value is not None:
-            terms["value_loss"] = value_loss(outputs.value, batch, self.settings.value_clip)
-            loss = loss + self.settings.value_weight * terms["value_loss"]
+            terms |= self._value_terms(outputs.value, batch)
+            loss = loss + terms["loss"]
         if outputs.entropy is not None:
             loss = loss - self.settings.entropy_bonus * outputs.entropy
         if self.leash and self.leash.in_loss:
             loss = loss + self.leash.loss(outputs.log_prob, ratio, batch)
         ratio = ratio.detach()
         return terms | {"loss": loss, "approx_kl": ratio - 1 - ratio.log()}
+
+    def _value_terms(self, value: Tensor, batch: Rollout) -> Terms:
+        error = value_loss(value, batch, self.settings.value_clip)
+        return {"value_loss": error, "loss": self.settings.value_weight * error}
 
     @torch.no_grad()
     def _keep_as_old(self, rollout: Rollout) -> None:

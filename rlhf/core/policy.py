@@ -1,6 +1,6 @@
 """All that the learner knows about a policy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -36,6 +36,8 @@ class Outputs:
 class Policy(Protocol):
     memoryless: bool
     """Whether a step's outputs need nothing from earlier steps. Minibatches then mix all rows' steps."""
+    value_apart: Callable[[Rollout], Tensor] | None
+    """Gives [batch, time] for a critic that is its own model. In its own pass, it needs less memory."""
 
     def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:
         """The row indices of micro-batches that fit in memory. The caller gives each one such pass."""

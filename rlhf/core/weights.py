@@ -130,7 +130,9 @@ class Weights:
 
     def _gradient(self, parameter: Tensor) -> Tensor:
         # A process whose share was empty has no gradient, and must still join the sum.
-        return torch.zeros_like(self._master(parameter)) if parameter.grad is None else parameter.grad
+        return (
+            torch.zeros_like(self._master(parameter)) if parameter.grad is None else parameter.grad.to_dense()
+        )
 
     def _reduce(self, gradients: list[list[Tensor]]) -> list[float]:
         """Sum over processes, in place. Returns each group's norm."""

@@ -47,10 +47,10 @@ def _dispatch(
     index: Any = module.layer_idx
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     layer = Layer(index, scale, options.get("sliding_window"), options.get("softcap"))
-    query, key, by_token = (
-        states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)
-    )
-    return rlhf_attention(query, key, by_token, layer)[None], None
+    if query.dtype != value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return rlhf_attention(query, key, value, layer)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)

@@ -18,9 +18,11 @@ class Critic(nn.Module):
         self.weight = nn.Parameter(weight.detach().float().clone())
         self.bias = nn.Parameter(torch.full((1,), bias, device=weight.device))
 
-    def forward(self, episodes: Episodes, policy_states: Tensor) -> Tensor:
+    def forward(self, episodes: Episodes, policy_states: Tensor | None) -> Tensor:
         """[actions] A shared critic reads `policy_states` [actions, width]."""
-        return self.read(policy_states if self.trunk is None else self.trunk(*episodes.contexts()))
+        states = policy_states if self.trunk is None else self.trunk(*episodes.contexts())
+        assert states is not None
+        return self.read(states)
 
     def read(self, states: Tensor) -> Tensor:
         """[..., width] → [...] in fp32."""

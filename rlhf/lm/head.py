@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 # A CPU's fp32 product runs half as fast again when each block of the vocabulary stays in its cache.
 CPU_BLOCK = 512
+TYPICAL_OF_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,12 @@ class Head:
         """The same distribution and gradients, with less rounding in bf16.
 
         GPT-2's and Pythia's logits share an offset of tens to hundreds, where bf16 steps by 0.25 or more.
-        Softmax ignores the offset, so the mean row is taken out of the weights before the product.
+        Softmax ignores the offset, so a typical row is taken out of the weights before the product.
         """
         if self.weight is None or self.weight.dtype == torch.float32 or self.softcap is not None:
             return self
-        return replace(self, weight=self.weight - self.weight.detach().mean(dim=0))
+        spaced = self.weight.detach()[:: max(len(self.weight) // TYPICAL_OF_ROWS, 1)]
+        return replace(self, weight=self.weight - spaced.mean(dim=0))
 
     def snapshot(self) -> "Head":
         """A copy that later updates leave alone."""

@@ -42,6 +42,9 @@ class Placement:
 
             return self._place(models, bases), ShardedWeights(groups(), settings)
         weights = Weights(groups(), settings, self.dtype, self.device)
+        for module in nn.ModuleList(bases).modules() if self.device.type == "cpu" else ():
+            if isinstance(module, nn.Embedding):
+                module.sparse = True  # Or else each micro-batch fills, casts and adds a whole table.
         return self._place(models, bases), weights
 
     def copy(self, model: Module, learns: bool) -> Module:

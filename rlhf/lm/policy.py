@@ -1,6 +1,6 @@
 """A language model and its critic, behind the core's `Policy` protocol."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ class TokenPolicy:
         self.model, self.critic, self.budget = model, critic, budget
         self._run = model.trunk.passes.run
         self._old_head: Head | None = None
+        # Sharded, both models sit under one root, and so they share a pass.
+        is_apart = critic is not None and critic.trunk is not None and not model.trunk.passes.sharded
+        self.value_apart: Callable[[Rollout], Tensor] | None = self._value if is_apart else None
 
     def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:
         def idle(episodes: Episodes) -> None:
@@ -43,6 +46,10 @@ class TokenPolicy:
             old = OldPolicy(self._old_head, batch.distribution[mask], needs.kl_to_old)
         outputs = self._run(lambda: self._by_action(batch.data, needs, old))
         return Outputs(**{name: spread(cells, mask) for name, cells in outputs.items()})
+
+    def _value(self, batch: Rollout) -> Tensor:
+        assert self.critic is not None
+        return spread(self.critic(batch.data, policy_states=None), batch.action_mask)
 
     def _by_action(self, episodes: Episodes, needs: Needs, old: OldPolicy | None) -> dict[str, Tensor]:
         """The fields of `Outputs` that were asked for, each [actions, …]."""

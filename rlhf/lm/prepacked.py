@@ -20,7 +20,8 @@ def prepacked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable
     if not _can_prepack(weight):
         return lambda states: F.linear(states, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-    return lambda states: torch.ops.mkldnn._linear_pointwise(states, packed, bias, "none", [], "")
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda states: linear(states, packed, bias, "none", [], "")
 
 
 @contextmanager

@@ -6,9 +6,12 @@ from typing import Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.lm.packing import Ids
+
+DRAW_BLOCK = 256
 
 
 @dataclass
@@ -52,7 +55,19 @@ def random_streams(seed: Sequence[int], places: Iterable[int], length: int) -> T
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Logits [rows, vocabulary] in fp32 and uniforms [rows] → tokens and log-probabilities, both [rows]."""
     probabilities = logits.softmax(dim=1)
-    cumulative = probabilities.cumsum(dim=1)
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp_(max=logits.shape[1] - 1)
+    # First a block and then its token, since a running sum over the whole vocabulary is slow.
+    missing = -logits.shape[1] % DRAW_BLOCK
+    blocks = (F.pad(probabilities, (0, missing)) if missing else probabilities).unflatten(1, (-1, DRAW_BLOCK))
+    block, within = _locate(blocks.sum(dim=2), uniforms[:, None])
+    place, _ = _locate(blocks.gather(1, block[:, :, None].expand(-1, 1, DRAW_BLOCK))[:, 0], within)
+    tokens = (block * DRAW_BLOCK + place).clamp_(max=logits.shape[1] - 1)
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
+
+
+def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `masses` [rows, cells] laid end to end: the cell at each of `uniforms` [rows, 1], and how far in."""
+    edges = F.pad(masses.cumsum(dim=1), (1, 0))
+    points = uniforms * edges[:, -1:]
+    cells = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, masses.shape[1] - 1)
+    start, end = edges.gather(1, cells), edges.gather(1, cells + 1)
+    return cells, ((points - start) / (end - start)).clamp_(max=1 - 2**-24)

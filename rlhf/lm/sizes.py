@@ -26,9 +26,11 @@ def activation_bytes(config: Any, dtype: torch.dtype, recomputes: bool = False) 
     return widths * config.hidden_size * dtype.itemsize
 
 
-def token_budget(config: Any, dtype: torch.dtype, device: torch.device, models: int = 1) -> int:
-    """Tokens in a micro-batch that goes through this many models. A CPU is at full speed with few."""
-    memory = cache_memory(device) if device.type == "cuda" else GIB
+def token_budget(
+    config: Any, dtype: torch.dtype, device: torch.device, models: int = 1, on_cpu: int = GIB
+) -> int:
+    """Tokens in a micro-batch that goes through this many models. On a CPU they get `on_cpu` bytes."""
+    memory = cache_memory(device) if device.type == "cuda" else on_cpu
     return min(max(memory // (models * activation_bytes(config, dtype)), 384), 32768)
 
 

@@ -62,7 +62,11 @@ class Footprint:
     @property
     def token_budget(self) -> int:
         """The recipe's, or else what fills the working memory. A separate critic's activations count too."""
-        return self.recipe.token_budget or token_budget(self.config, self.dtype, self.device, self._trunks)
+        # Each micro-batch adds to every gradient, which on a CPU costs as much as 250 tokens.
+        on_cpu = 2 * GIB if isinstance(self.recipe, PolicyRecipe) and not self.recipe.lora else GIB
+        return self.recipe.token_budget or token_budget(
+            self.config, self.dtype, self.device, self._trunks, on_cpu
+        )
 
     def state(self, processes: int, sharded: bool) -> int:
         """Bytes on each process for weights, gradients and the optimiser."""
@@ -71,15 +75,14 @@ class Footprint:
             return (16 * self.trained + item * (self.frozen + self._shared)) // processes
         return (16 + item % 4) * self.trained + item * self.frozen
 
-    def training(self, processes: int) -> int:
+    def training(self, processes: int, sharded: bool) -> int:
         """Bytes for one micro-batch."""
         recipe, rows = self.recipe, math.ceil(self.recipe.batch_size / processes)
         budget = self.token_budget
         texts = 1 if isinstance(recipe, PolicyRecipe) else 2
         tokens = texts * self.longest * min(rows, max(budget / (texts * self.longest), 1))
-        need = (
-            self._trunks * tokens * activation_bytes(self.config, self.dtype, recipe.activation_checkpointing)
-        )
+        at_once = self._trunks if sharded else 1
+        need = at_once * tokens * activation_bytes(self.config, self.dtype, recipe.activation_checkpointing)
         if isinstance(recipe, PolicyRecipe):
             actions = min(tokens, rows * recipe.generation.max_new_tokens)
             cells = actions * self.config.get_text_config().vocab_size
@@ -102,7 +105,7 @@ class Footprint:
         """Bytes on each process."""
         # FSDP2 reduces the embeddings and the head in one piece, through several whole buffers.
         working = max(
-            self.training(processes) + sharded * 16 * self._table, self.sampling(processes, sharded)
+            self.training(processes, sharded) + sharded * 16 * self._table, self.sampling(processes, sharded)
         )
         on_the_way = self.loading() if self.device.type == "cpu" else 0
         return LIBRARIES + max(self.state(processes, sharded) + working, on_the_way)

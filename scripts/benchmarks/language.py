@@ -22,6 +22,7 @@ from rlhf.lm.hardware import compute_dtype, default_device
 HERE = Path(__file__).parent
 # The product sets these for itself, so the peer gets them too.
 PEER_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # For both sides, since each imports torch before its toolkit.
 PEER_MICRO_BATCH = {"ppo": 8, "grpo": 2, "reward": 1}
 CRITICS = {
     "separate critic": {"critic": "separate", "critic_init": "reward"},

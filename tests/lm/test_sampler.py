@@ -74,3 +74,15 @@ def test_in_bf16_sampler_and_learner_agree_although_the_logits_share_a_large_off
     replies = SAMPLERS[kind](model, []).sample(PROMPTS, random_streams([0], range(5), 8))
     scored = model.log_prob(Episodes(PROMPTS, replies.ids))
     assert (replies.log_prob.flatten() - scored).abs().mean() < 0.02  # Uncentred, bf16 steps by 0.5 here.
+
+
+@pytest.mark.parametrize("vocabulary", [512, 1000])
+def test_drawing_by_blocks_picks_the_token_that_a_running_sum_does(vocabulary):
+    random = torch.Generator().manual_seed(0)
+    logits, uniforms = 3 * torch.randn(300, vocabulary, generator=random), torch.rand(300, generator=random)
+    logits[:, 200:600] = logits[:, -3:] = -torch.inf
+    uniforms[:2] = torch.tensor([0, 1 - 2**-24])
+    cumulative = logits.double().softmax(dim=1).cumsum(dim=1)
+    tokens, log_prob = draw(logits, uniforms)
+    assert torch.equal(tokens[2:], (cumulative <= uniforms[:, None]).sum(dim=1)[2:])
+    assert log_prob.isfinite().all()
