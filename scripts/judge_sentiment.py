@@ -31,9 +31,11 @@ def reply_log_softmax(model: PreTrainedModel, ids: Tensor, mask: Tensor, new_tok
 @torch.no_grad()
 def sample(tuned_name: str, start_name: str, prompts: list[str]) -> tuple[list[str], list[float]]:
     """Whole texts, and for each the exact KL of every token's distribution, summed over the reply."""
-    tokenizer = AutoTokenizer.from_pretrained(tuned_name, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(start_name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    tuned, start = (AutoModelForCausalLM.from_pretrained(name) for name in (tuned_name, start_name))
+    tuned, start = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (tuned_name, start_name)
+    )
     texts, kls = [], []
     for first in range(0, len(prompts), BATCH):
         batch = tokenizer(prompts[first : first + BATCH], padding=True, return_tensors="pt")

@@ -3,15 +3,21 @@
 import json
 import os
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
 
 from transformers import pipeline
 
-JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-MODEL, NEW_TOKENS = "distilbert/distilgpt2", 20
-GOAL, WINDOW = 0.9, 320
+sys.path.append(str(Path(__file__).parents[1]))
+from judge_sentiment import JUDGE, sample
+
+MODEL = "distilbert/distilgpt2"
+GOAL, WINDOW, ROWS_FOR_KL = 0.9, 320, 128
 WORK = json.loads(sys.argv[1])
+PROMPTS = [json.loads(line)["prompt"] for line in Path(WORK["prompts"]).read_text().splitlines()]
 
 
 class Referee:
@@ -20,21 +26,22 @@ class Referee:
     def __init__(self) -> None:
         self.judge = pipeline("text-classification", JUDGE, dtype="bfloat16")
         self.positive: list[bool] = []
-        self.kl: list[float] = []
         self.seconds = 0.0
         self.start()
 
     def start(self) -> None:
         self.started = time.perf_counter()
 
-    def after_step(self, texts: list[str], kl: float) -> None:
-        """Ends the process at the goal, or when the samples have run out."""
+    def after_step(self, texts: list[str], save: Callable[[str], object]) -> None:
+        """Ends the process at the goal, or when the samples have run out. `save` writes the policy."""
         self.seconds += time.perf_counter() - self.started
         self.positive += [verdict["label"] == "POSITIVE" for verdict in self.judge(texts, batch_size=64)]
-        self.kl += [kl] * len(texts)
         samples, share = len(self.positive), fmean(self.positive[-WINDOW:])
         if (samples >= WINDOW and share >= GOAL) or samples >= WORK["most_samples"]:
-            result = {"positive": share, "kl": fmean(self.kl[-WINDOW:]), "samples": samples}
-            print("\n" + json.dumps(result | {"seconds": self.seconds}), flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                save(folder)
+                kl = fmean(sample(folder, MODEL, PROMPTS[:ROWS_FOR_KL])[1])
+            result = {"positive": share, "kl": kl, "samples": samples, "seconds": self.seconds}
+            print("\n" + json.dumps(result), flush=True)
             os._exit(0)
         self.start()

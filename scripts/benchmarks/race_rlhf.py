@@ -7,5 +7,5 @@ import rlhf
 inputs = {"data.train": WORK["prompts"], "rewards.0.model": WORK["reward_model"], "seed": WORK["seed"]}
 trainer, referee = rlhf.trainer("sentiment-ppo", inputs | WORK["settings"]), Referee()
 while True:
-    kl = trainer.step()["reference_kl"]
-    referee.after_step([sample["prompt"] + sample["completion"] for sample in trainer.samples], kl)
+    trainer.step()
+    referee.after_step([sample["prompt"] + sample["completion"] for sample in trainer.samples], trainer.save)

@@ -1,13 +1,11 @@
-"""TRL's sides of the race. They take `lr`, `kl`, `batch`, `epochs`, `minibatches`, `group` and `precision`."""
+"""TRL's sides of the race. They take `lr`, `kl`, and the keys of `GIVEN`."""
 
-import json
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from race_referee import MODEL, NEW_TOKENS, WORK, Referee
+from race_referee import MODEL, PROMPTS, WORK, Referee
 from side import DTYPES
 from transformers import (
     AutoModelForCausalLM,
@@ -20,11 +18,11 @@ from transformers import (
 from trl_settings import shared_settings
 
 GIVEN = {"batch": 32, "epochs": 1, "minibatches": 2, "group": 4, "precision": "bf16"} | WORK["settings"]
-BATCH, DTYPE = int(GIVEN["batch"]), DTYPES[GIVEN["precision"]]
+BATCH, DTYPE, NEW_TOKENS = int(GIVEN["batch"]), DTYPES[GIVEN["precision"]], 20
 
 
 class Watcher(TrainerCallback):
-    """Scores texts with the reward model, and shows them to the referee once their step is logged."""
+    """Scores texts with the reward model, and shows them to the referee after their step."""
 
     def __init__(self) -> None:
         self.model = pipeline("text-classification", WORK["reward_model"], dtype=DTYPE)
@@ -37,10 +35,9 @@ class Watcher(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.referee.start()
 
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        kl = logs["objective/kl"] if "objective/kl" in logs else logs["kl"] * logs["completions/mean_length"]
+    def on_step_end(self, *_: Any, model: Any, **__: Any) -> None:
         texts, self.texts = self.texts, []
-        self.referee.after_step(texts, kl)
+        self.referee.after_step(texts, getattr(model, "policy", model).save_pretrained)
 
 
 def ppo(prompts: list[str], tokenizer: Any, settings: dict[str, Any], watcher: Watcher) -> Any:
@@ -77,7 +74,9 @@ def ppo(prompts: list[str], tokenizer: Any, settings: dict[str, Any], watcher: W
         num_sample_generations=0,
     )
     rows = Dataset.from_dict({"input_ids": tokenizer(prompts).input_ids})
-    return PPOTrainer(config, tokenizer, policy, reference, stand_in, rows, value, callbacks=[watcher])
+    trainer = PPOTrainer(config, tokenizer, policy, reference, stand_in, rows, value, callbacks=[watcher])
+    trainer.accelerator.gradient_accumulation_steps = 1  # Or else all minibatches would make one update.
+    return trainer
 
 
 def grpo(prompts: list[str], tokenizer: Any, settings: dict[str, Any], watcher: Watcher) -> Any:
@@ -101,13 +100,12 @@ def grpo(prompts: list[str], tokenizer: Any, settings: dict[str, Any], watcher: 
 
 def main() -> None:
     set_seed(WORK["seed"])
-    prompts = [json.loads(line)["prompt"] for line in Path(WORK["prompts"]).read_text().splitlines()]
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     tokenizer.add_special_tokens({"pad_token": tokenizer.convert_ids_to_tokens(200)})
     with tempfile.TemporaryDirectory() as folder:
         settings = shared_settings({"micro_batch": BATCH, "lr": float(GIVEN["lr"])}, folder, BATCH)
-        settings |= {"logging_steps": 1, "seed": WORK["seed"]}
-        (ppo if WORK["side"] == "trl-ppo" else grpo)(prompts, tokenizer, settings, Watcher()).train()
+        settings |= {"seed": WORK["seed"]}
+        (ppo if WORK["side"] == "trl-ppo" else grpo)(PROMPTS, tokenizer, settings, Watcher()).train()
 
 
 if __name__ == "__main__":
