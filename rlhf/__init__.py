@@ -7,11 +7,14 @@ from rlhf.errors import UserError
 from rlhf.version import __version__
 
 if TYPE_CHECKING:
+    from rlhf.comparing import compare
     from rlhf.control.policy import ControlPolicy
     from rlhf.core.advantages import Estimate, Estimator
     from rlhf.core.objectives import Objective
+    from rlhf.evaluating import evaluate
     from rlhf.jobs import train, trainer
     from rlhf.recipe.loading import load_recipe
+    from rlhf.reporting import report
     from rlhf.reward.model import RewardModel
 
 __all__ = [
@@ -22,7 +25,10 @@ __all__ = [
     "RewardModel",
     "UserError",
     "__version__",
+    "compare",
+    "evaluate",
     "load_recipe",
+    "report",
     "train",
     "trainer",
 ]
@@ -33,6 +39,9 @@ _HOMES = {
     "Estimator": "rlhf.core.advantages",
     "Objective": "rlhf.core.objectives",
     "RewardModel": "rlhf.reward.model",
+    "compare": "rlhf.comparing",
+    "evaluate": "rlhf.evaluating",
+    "report": "rlhf.reporting",
     "load_recipe": "rlhf.recipe.loading",
     "train": "rlhf.jobs",
     "trainer": "rlhf.jobs",

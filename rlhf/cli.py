@@ -52,7 +52,56 @@ def build_parser() -> argparse.ArgumentParser:
     generate.add_argument("--samples", type=_at_least(1), default=3, help="for each prompt (default: 3)")
     generate.add_argument("--max_new_tokens", type=_at_least(1), help="default: the recipe's")
     generate.add_argument("--seed", type=_at_least(0), default=0, help="default: 0")
+
+    evaluate = command(
+        "eval",
+        "Set a tuned model against the one that it started from, on held-out data.",
+        "Keys under rewards, evaluation.judge, generation, chat and data can follow, as in `train`.",
+    )
+    evaluate.add_argument("run", help="a finished run, or a language model's folder")
+    evaluate.add_argument("--data", help="default: the run's held-out rows")
+    evaluate.add_argument("--samples", type=_at_least(1), help="for each prompt (default: 8)")
+    evaluate.add_argument("--against", metavar="MODEL", help="default: the run's starting model")
+    evaluate.add_argument("--passing", type=float, metavar="REWARD", help="for pass@k, the least that passes")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object in place of tables")
+
+    _add_compare_options(
+        command(
+            "compare",
+            "Run variants of a recipe over several seeds, and say which is better.",
+            "Any key of the recipe can follow, as in --steps=50 --output=runs/grid.",
+        )
+    )
+
+    report = command("report", "Write one HTML file on a run, a comparison, or several runs.")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("--output", metavar="FILE", help="default: report.html, in the run's folder or here")
     return parser
+
+
+def _add_compare_options(compare: argparse.ArgumentParser) -> None:
+    def by_commas(text: str) -> list[str]:
+        return [part.strip() for part in text.split(",") if part.strip()]
+
+    add = compare.add_argument
+    add("recipe", help="a YAML file, or a name from `rlhf recipes`")
+    add("--algorithms", type=by_commas, metavar="A,B")
+    add("--seeds", type=_at_least(1), metavar="N", help="for each variant (default: 3)")
+    add("--sweep", action="append", default=[], metavar="KEY=A,B", help="may be given more than once")
+    add("--jobs", type=_at_least(1), metavar="N", help="runs at a time (default: as many as fit)")
+    add(
+        "--tune_lr",
+        nargs="?",
+        const=True,
+        type=by_commas,
+        metavar="A,B",
+        help="first pick each variant's learning rate (default: among a third, once and three times its own)",
+    )
+    add("--tune_seeds", type=_at_least(1), metavar="N", help="for each of those rates (default: 2)")
+    add("--threshold", type=float, metavar="SCORE", help="the training reward or return to time runs to")
+    add("--variance_rollouts", type=_at_least(0), metavar="N", help="for gradient variance; 0 leaves it out")
+    add("--best_of", type=_at_least(0), metavar="N", help="for the best-of-n baseline (default: 16)")
+    add("--dry_run", action="store_true", help="check, show how the variants differ, and stop")
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -69,7 +118,7 @@ def main(words: list[str] | None = None) -> int:
     known, rest = parser.parse_known_args(words)
     arguments = vars(known)
     name = arguments.pop("command")
-    if name in ("train", "data", "score"):
+    if name in ("train", "data", "score", "eval", "compare"):
         arguments["flags"] = rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -12,9 +12,10 @@ from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecip
 from rlhf.recipe.paths import check_model_exists, is_template_source
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe
 from rlhf.recipe.unused import unused_keys
-from rlhf.reward.functions import RewardFunction
+from rlhf.reward.functions import reward_functions
 from rlhf.runs.group import launched_processes
 from rlhf.runs.model_card import run_length
+from rlhf.runs.tracking import check_trackers
 from rlhf.terminal import note
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Prepared(NamedTuple):
 
 def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     """Read the data and import the user's code. `made_here` names models that earlier stages will make."""
+    check_trackers(recipe)
     if unused := unused_keys(recipe):
         note(f"This algorithm does not read {', '.join(unused)}.")
     if not isinstance(recipe, LanguageRecipe):
@@ -39,7 +41,8 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if recipe.batch_size < (processes := recipe.processes or launched_processes()):
         raise UserError(f"batch_size is {recipe.batch_size}, too few for {processes} processes.")
-    for model in [recipe.model, *(recipe.reward_models if isinstance(recipe, PolicyRecipe) else [])]:
+    scorers = recipe.reward_models + recipe.judge_models if isinstance(recipe, PolicyRecipe) else []
+    for model in [recipe.model, *scorers]:
         if model not in made_here:
             check_model_exists(model)
     template = recipe.chat.template
@@ -69,11 +72,9 @@ def _prepare_reward(recipe: RewardRecipe) -> Prepared:
 
 def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
     prompts = read_prompts(recipe.data)
-    functions = {
-        place: RewardFunction(reward, prompts.train + prompts.eval)
-        for place, reward in enumerate(recipe.rewards)
-        if reward.function is not None
-    }
+    functions = reward_functions(recipe.rewards, prompts.train + prompts.eval)
+    judge = recipe.evaluation.judge
+    judge_functions = reward_functions([judge] if judge else [], prompts.eval)
     # Building an algorithm loads torch, so only the user's own parts are worth checking this early.
     parts = (recipe.algorithm.advantage, recipe.algorithm.objective)
     algorithm = _algorithm(recipe) if any(isinstance(part, OwnPart) for part in parts) else None
@@ -81,7 +82,7 @@ def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
     def build() -> "Trainer":
         from rlhf.tasks.policy import PolicyTrainer
 
-        return PolicyTrainer(recipe, prompts, functions, algorithm or _algorithm(recipe))
+        return PolicyTrainer(recipe, prompts, functions, judge_functions, algorithm or _algorithm(recipe))
 
     def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
         from rlhf.tasks.dry_run import preview_policy

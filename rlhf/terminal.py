@@ -1,12 +1,13 @@
 """Messages to the user. They go to stderr, so that stdout holds only results."""
 
+import io
 import json
 import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, redirect_stderr, suppress
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -33,6 +34,11 @@ def note(text: str, on_any_process: bool = False) -> None:
         prefix = "" if is_main_process() else f"Process {os.environ['RANK']}: "
         with suppress(OSError):  # A reader that has gone, as `tee` has after Ctrl-C, must not cost the run.
             print(prefix + printable(text), file=sys.stderr, flush=True)
+
+
+def silenced() -> AbstractContextManager[object]:
+    """For work whose notes have been printed once already."""
+    return redirect_stderr(io.StringIO())
 
 
 def print_json(line: dict[str, Any]) -> None:

@@ -47,7 +47,11 @@ def line(recipe: type[Recipe], key: str, field: FieldInfo) -> str:
 
 def page() -> str:
     unlisted = {
-        recipe: [line(recipe, key, field) for key, field in recipe_keys(recipe) if field.description]
+        recipe: [
+            line(recipe, key, field)
+            for key, field in recipe_keys(recipe)
+            if field.description and not key.startswith("evaluation.judge.")
+        ]
         for recipe in TABLES["Every task"]
     }
     text = "# Recipe keys\n\nWritten by `scripts/write_recipe_keys.py`. `N` is a place in a list.\n"

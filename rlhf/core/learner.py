@@ -33,6 +33,8 @@ class Learner:
         self._retrying = (budget or Budget(0)).retrying
         self.estimator, self.objective = algorithm.estimator, algorithm.objective
         self.settings = algorithm.settings
+        self.advantages: Tensor | None = None
+        """[batch, time] Those of the last rollout."""
         self.needs = Needs(
             value=self.estimator.uses_critic and policy.value_apart is None,
             entropy=self.settings.entropy_bonus > 0,
@@ -42,6 +44,7 @@ class Learner:
     def update(self, rollout: Rollout, random: np.random.Generator) -> dict[str, float]:
         """Learn from one rollout. `random` deals the minibatches, and must be alike on all processes."""
         rollout = self._with_estimate(rollout)
+        self.advantages = rollout.advantages
         if self.policy.memoryless:
             rollout = rollout.by_action(loss_shares(rollout, self.settings.aggregate))
         assert rollout.advantages is not None
@@ -57,7 +60,7 @@ class Learner:
             self._retrying(lambda: self._keep_as_old(rollout))
 
         updates = [self._gradient_step(rollout, rows) for rows in self._minibatches(rollout, random)]
-        metrics = mean_metrics(updates)
+        metrics = mean_metrics(updates) | {"updates": len(updates)}
         if rollout.values is not None and rollout.returns is not None:
             explained = explained_variance(rollout.values, rollout.returns, rollout.action_weights)
             metrics["explained_variance"] = explained

@@ -10,3 +10,5 @@ class Purpose(IntEnum):
     EVALUATION = 4
     ENVIRONMENTS = 5
     GROUP_SPLITS = 6
+    PROBES = 7
+    COMPARING_MODELS = 8

@@ -67,6 +67,12 @@ class Weights:
         self.follow_masters()
         return norms[0]
 
+    def take_gradient(self) -> Tensor:
+        """[weights] This process's gradient for the first group, which is then cleared with the rest."""
+        gradient = torch.cat([self._gradient(parameter).flatten() for parameter in self._groups[0].values()])
+        self.clear_gradients()
+        return gradient
+
     def clear_gradients(self) -> None:
         for parameter in self.learning.values():
             parameter.grad = None

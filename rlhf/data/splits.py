@@ -46,6 +46,14 @@ def read_prompts(settings: DataSettings) -> Splits[PromptRow]:
     return _finish(settings, train, [], held)
 
 
+def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
+    """The same, where `eval` alone may be given."""
+    if settings.train is not None or settings.eval is None:
+        return read_prompts(settings)
+    held = _read(records(settings.eval, settings, settings.eval_split, EVAL_SPLITS), usable_prompts)[0]
+    return _finish(settings, [], [], held)
+
+
 def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
     usable = partial(usable_pairs, keep_ties=settings.ties == "soft")
     train, lots, held = _hold_out(settings, usable)

@@ -68,16 +68,27 @@ class Renderer:
 
     def decode_reply(self, prompt_ids: Ids, reply_ids: Ids) -> str:
         """The text as written, special tokens included."""
+        return (
+            self._decode(reply_ids) if self.has_template else self._continuation(prompt_ids[-4:], reply_ids)
+        )
 
-        def decode(ids: Ids) -> str:
-            return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    def pieces(self, prompt_ids: Ids, reply_ids: Ids) -> list[str]:
+        """Each token's text. A character that takes several tokens goes to the last of them."""
+        ids, start, found = prompt_ids + reply_ids, len(prompt_ids), []
+        for end in range(start + 1, len(ids) + 1):
+            text = self._continuation(ids[max(start - 4, 0) : start], ids[start:end])
+            is_whole = not text.endswith("\ufffd") or end - start >= 4 or end == len(ids)
+            found.append(text if is_whole else "")
+            start = end if is_whole else start
+        return found
 
-        if not self.has_template:
-            # Decoded alone, a continuation would lose its leading space under many tokenizers.
-            before, whole = decode(prompt_ids[-4:]), decode(prompt_ids[-4:] + reply_ids)
-            if whole.startswith(before):
-                return whole[len(before) :]
-        return decode(reply_ids)
+    def _continuation(self, context: Ids, ids: Ids) -> str:
+        """Decoded alone, `ids` would lose a leading space under many tokenizers."""
+        before, whole = self._decode(context), self._decode(context + ids)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(ids)
+
+    def _decode(self, ids: Ids) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def stop_ids(self, model: Any) -> list[int]:
         """Every id that ends a reply: the tokenizer's, the model's, and the template's end of turn."""

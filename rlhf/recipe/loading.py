@@ -24,22 +24,22 @@ def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **ke
     """`source` is a shipped recipe's name, a YAML file or a mapping. Overrides may use dotted keys."""
     name = "run"
     if isinstance(source, Recipe | Mapping):
-        given = _expand(_plain(source), _in_working_directory, ())
+        given = _expand(plain(source), _in_working_directory, ())
     else:
         given, name = _read(str(source), _in_working_directory, ()), Path(source).stem
     changes = {**(overrides or {}), **keys}
     # The preset changes first, so that it cannot undo another override.
     for key in sorted(changes, key=lambda key: not key.endswith("algorithm.name")):
-        given = set_key(given, key, _plain(changes[key]))
+        given = set_key(given, key, plain(changes[key]))
     given["output"] = given.get("output") or f"runs/{name}"
     return validate(_expand(given, _in_working_directory, ()))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A copy made of dicts and lists. Functions stay themselves, which `model_dump` would turn into names."""
     if isinstance(value, Mapping | Settings):
-        return {key: _plain(item) for key, item in dict(value).items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {key: plain(item) for key, item in dict(value).items()}
+    return [plain(item) for item in value] if isinstance(value, list) else value
 
 
 def _in_working_directory(path: str) -> Path:
@@ -82,5 +82,19 @@ def _expand(given: dict[str, Any], locate: Locate, readers: tuple[Path, ...]) ->
         raise UserError("stages must map each stage's name to its keys, or to a recipe's file or name.")
     for name, stage in stages.items():
         stages[name] = _expand({"extends": stage} if isinstance(stage, str) else stage, locate, readers)
+    for changes in variants.values() if isinstance(variants := given.get("variants"), dict) else ():
+        for key in changes if isinstance(changes, dict) else ():
+            changes[key] = _anchored(str(key), changes[key], locate, readers)
     parent = given.pop("extends", None)
     return given if parent is None else merge(_read(str(parent), locate, readers), given)
+
+
+def _anchored(key: str, value: Any, locate: Locate, readers: tuple[Path, ...]) -> Any:
+    """A variant's value for a dotted key, with absolute paths."""
+    if key == "extends":
+        raise UserError("variants: a variant lists the keys that it changes, and cannot extend a recipe.")
+    parts = ["0" if part.isdigit() else part for part in key.split(".")]
+    found: Any = _expand(set_key({}, ".".join(parts), value), locate, readers)
+    for part in parts:
+        found = found[0 if part == "0" else part]
+    return found

@@ -69,6 +69,27 @@ def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:
     return merge(section, {first: value})
 
 
+def dotted(section: Any, prefix: str = "") -> dict[str, Any]:
+    """Every value under `section`, by its dotted key."""
+    if not isinstance(section, dict | list) or (prefix and not section):
+        return {prefix[:-1]: section}
+    items = section.items() if isinstance(section, dict) else enumerate(section)
+    return {key: value for name, item in items for key, value in dotted(item, f"{prefix}{name}.").items()}
+
+
+def varying_keys(recipes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """For each recipe, its values for the dotted keys that not all of them have alike."""
+    flat = {label: dotted(recipe) for label, recipe in recipes.items()}
+    return {
+        label: {
+            key: value
+            for key, value in own.items()
+            if any(other.get(key) != value for other in flat.values())
+        }
+        for label, own in flat.items()
+    }
+
+
 def parse_flags(flags: list[str]) -> dict[str, Any]:
     """`--key=value` and `--key value` as dotted keys. The schema gives plain values their types."""
     overrides = {}

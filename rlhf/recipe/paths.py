@@ -34,12 +34,13 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
             section[key] = how(str(section[key]))
 
     change(recipe, "model", model)
+    change(recipe, "against", model)
     change(recipe, "output", path)
     change(recipe, "start_from", path)
     for key in ("train", "eval", "validation"):
         change(recipe.get("data"), key, lambda value: model(value) if is_hub_data(value) else path(value))
     change(recipe.get("chat"), "template", lambda value: value if is_template_source(value) else path(value))
-    for reward in recipe["rewards"] if isinstance(recipe.get("rewards"), list) else []:
+    for reward in rewards_and_judge(recipe):
         change(reward, "model", model)
         change(reward, "function", code)
         if isinstance(reward, dict) and isinstance(reward.get("ensemble"), list):
@@ -47,6 +48,13 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
     change(recipe, "env", code)
     for part in ("advantage", "objective") if isinstance(recipe.get("algorithm"), dict) else ():
         change(recipe["algorithm"].get(part), "use", code)
+
+
+def rewards_and_judge(recipe: dict[str, Any]) -> list[Any]:
+    """The sections that name a reward, in a recipe that may not have been checked yet."""
+    rewards, evaluation = recipe.get("rewards"), recipe.get("evaluation")
+    judge = evaluation.get("judge") if isinstance(evaluation, dict) else None
+    return [*(rewards if isinstance(rewards, list) else []), *([judge] if judge else [])]
 
 
 def is_hub_data(name: str) -> bool:

@@ -8,6 +8,7 @@ from pydantic import Field, SerializeAsAny, model_validator
 from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.settings import LeashSettings, OptimizerSettings, Settings
 from rlhf.recipe.data import PairDataSettings, PromptDataSettings
+from rlhf.recipe.evaluation import EvaluationSettings
 from rlhf.recipe.rewards import RewardSettings
 
 Precision = Literal["auto", "bf16", "fp32"]
@@ -86,6 +87,10 @@ class Recipe(Settings):
     """Start this many processes on this machine, each with a GPU or a share of the cores, for all stages."""
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
     """Each process holds whole models, or a share of them. `auto` shards when whole ones would not fit."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    """Where metrics also go: any of `tensorboard`, `wandb` and `mlflow`. Each needs its own package."""
+    variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """For `rlhf compare`: each arm's label, and the keys that it changes."""
 
     @property
     def title(self) -> str:
@@ -162,10 +167,15 @@ class PolicyRecipe(LanguageRecipe):
     reference_kl: LeashSettings = LeashSettings()
     generation: GenerationSettings = GenerationSettings()
     optimizer: PolicyOptimizerSettings = PolicyOptimizerSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
 
     @property
     def reward_models(self) -> list[str]:
         return [name for reward in self.rewards for name in reward.models]
+
+    @property
+    def judge_models(self) -> list[str]:
+        return self.evaluation.judge.models if self.evaluation.judge else []
 
     @property
     def title(self) -> str:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.paths import STAGE
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
@@ -33,17 +34,15 @@ def plan_stages(recipe: Recipe) -> list[Recipe]:
 
 
 def with_models(recipe: AnyRecipe, rename: Callable[[str], str]) -> AnyRecipe:
+    def renamed(part: RewardSettings) -> RewardSettings:
+        ensemble = part.ensemble and list(map(rename, part.ensemble))
+        return part.model_copy(update={"model": part.model and rename(part.model), "ensemble": ensemble})
+
     changes: dict[str, object] = {}
     if isinstance(recipe, LanguageRecipe):
         changes["model"] = rename(recipe.model)
     if isinstance(recipe, PolicyRecipe):
-        changes["rewards"] = [
-            part.model_copy(
-                update={
-                    "model": part.model and rename(part.model),
-                    "ensemble": part.ensemble and list(map(rename, part.ensemble)),
-                }
-            )
-            for part in recipe.rewards
-        ]
+        changes["rewards"] = list(map(renamed, recipe.rewards))
+        if judge := recipe.evaluation.judge:
+            changes["evaluation"] = recipe.evaluation.model_copy(update={"judge": renamed(judge)})
     return recipe.model_copy(update=changes)

@@ -34,6 +34,8 @@ OTHER_NAMES = {
     "gradient_checkpointing": "activation_checkpointing",
     "save_steps": "checkpoint.every_steps",
     "num_processes": "processes",
+    "report_to": "trackers",
+    "eval_steps": "evaluation.every",
 }
 
 
@@ -48,7 +50,7 @@ def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
             raise UserError(f"stages: the name {name!r} must be made of letters, digits, - and _.")
     stages = {name: validate(stage, f"stages.{name}.") for name, stage in stages.items()}
-    return _checked(recipe, given | {"stages": stages}, prefix, "The recipe is not valid.")
+    return checked(recipe, given | {"stages": stages}, prefix, "The recipe is not valid.")
 
 
 def validate_section(section: type[Section], flags: dict[str, Any], name: str) -> Section:
@@ -56,10 +58,10 @@ def validate_section(section: type[Section], flags: dict[str, Any], name: str) -
     given: dict[str, Any] = {}
     for key, value in flags.items():
         given = set_key(given, key.removeprefix(f"{name}."), value)
-    return _checked(section, given, f"{name}.", "The options are not valid.")
+    return checked(section, given, f"{name}.", "The options are not valid.")
 
 
-def _checked(section: type[Section], given: dict[str, Any], prefix: str, heading: str) -> Section:
+def checked(section: type[Section], given: dict[str, Any], prefix: str, heading: str) -> Section:
     try:
         return section.model_validate(given)
     except ValidationError as error:

@@ -126,6 +126,15 @@ class RewardFunction:
         return copy.deepcopy({name: value for name, value in offered.items() if name in accepted}) | self.args
 
 
+def reward_functions(rewards: list[RewardSettings], rows: list[PromptRow]) -> dict[int, RewardFunction]:
+    """Those of `rewards` that are functions, by their place."""
+    return {
+        place: RewardFunction(reward, rows)
+        for place, reward in enumerate(rewards)
+        if reward.function is not None
+    }
+
+
 def _cell(columns: dict[str, Any], name: str) -> Any:
     try:
         return look_up(columns, name)

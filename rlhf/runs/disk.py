@@ -59,4 +59,6 @@ def to_json(content: dict[str, Any], indent: int | None = None) -> str:
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -18,7 +18,7 @@ from rlhf.runs.identity import differences, with_new_keys
 
 FORMAT_VERSION = 1
 MARKER, LOCK = "run.json", "run.lock"
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "evaluations.jsonl")
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,35 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        return list(self.lines("metrics.jsonl"))
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return list(self.lines("evaluations.jsonl"))
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """As it was stored, by whichever release."""
+        marker = self._marker()
+        if marker is None:
+            raise UserError(f"{self.path} is not a run's folder.")
+        if marker["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
+        return marker["identity"]
+
+    def lines(self, log: str, holding: bytes = b"") -> Iterator[dict[str, Any]]:
+        """Those with this text in them. A last line that is still being written is left out."""
+        if (self.path / log).exists():
+            with (self.path / log).open("rb") as file:
+                yield from (json.loads(line) for line in file if holding in line and line.endswith(b"\n"))
 
     def changes(self, identity: dict[str, Any]) -> list[str]:
         """The keys in which `identity` differs from this run's."""
-        marker = self._marker()
-        assert marker is not None
-        if marker["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
-        return differences(with_new_keys(marker["identity"], identity), identity)
+        return differences(with_new_keys(self.identity, identity), identity)
 
     def is_done(self, identity: dict[str, Any]) -> bool:
         """Refuses a folder that holds anything but this run, a shorter one, or one that took no step."""
@@ -110,7 +129,8 @@ class Run:
     def claim(self, recipe: Recipe, identity: dict[str, Any]) -> None:
         """From here on, the folder holds this run, unfinished."""
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / "summary.json").unlink(missing_ok=True)
+        for result in ("summary.json", "eval.json"):
+            (self.path / result).unlink(missing_ok=True)
         marker = {"rlhf_run": True, "format_version": FORMAT_VERSION, "identity": identity}
         write_text(self.path / MARKER, to_json(marker, indent=2))
         write_text(self.path / "recipe.yaml", to_yaml(recipe.model_dump(mode="json")))
@@ -161,7 +181,7 @@ class Run:
         commit(self.path)
 
     def _is_shorter_than(self, identity: dict[str, Any]) -> bool:
-        stored = (self._marker() or {})["identity"]
+        stored = self.identity
         if identity["steps"] is None:
             return stored["steps"] is None and (identity["epochs"] or 1) > (stored["epochs"] or 1)
         return identity["steps"] > (stored["steps"] or self.checkpoints.planned_steps())

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError
 
 from rlhf.errors import UserError
-from rlhf.recipe.paths import adapter_base, is_template_source
+from rlhf.recipe.paths import adapter_base, is_template_source, rewards_and_judge
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 from rlhf.recipe.validation import validate
 from rlhf.runs.disk import digest
@@ -23,6 +23,8 @@ _HOW_TO_RUN = {
     "sharding",
     "activation_checkpointing",
     "checkpoint",
+    "trackers",
+    "variants",
 }
 
 
@@ -36,13 +38,13 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     identity["start_from"] = recipe.start_from and Path(recipe.start_from).name
     if isinstance(recipe, LanguageRecipe):
         identity["model"] = _model(recipe.model)
-        models = [recipe.model, *getattr(recipe, "reward_models", [])]
+        models = [recipe.model, *getattr(recipe, "reward_models", []), *getattr(recipe, "judge_models", [])]
         identity[_BESIDE_WEIGHTS] = " ".join(sorted(set().union(*map(_beside_weights, models))))
         for key in identity["data"].keys() & {"train", "eval", "validation"}:
             identity["data"][key] = _file(identity["data"][key])
         if recipe.chat.template and not is_template_source(recipe.chat.template):
             identity["chat"]["template"] = _file(recipe.chat.template)
-    for reward in identity.get("rewards", []):
+    for reward in rewards_and_judge(identity):
         if reward["model"]:
             reward["model"] = _model(reward["model"])
         elif reward["ensemble"]:

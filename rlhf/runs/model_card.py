@@ -6,7 +6,7 @@ from typing import Any
 from rlhf.recipe.control import ControlRecipe
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 from rlhf.recipe.yaml_text import to_yaml
-from rlhf.runs.tables import headline_rows
+from rlhf.runs.tables import headline_rows, remarks
 
 
 def run_length(recipe: Recipe, steps: int) -> str:
@@ -19,7 +19,7 @@ def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
     header, about, use = _describe(recipe)
     heading, *rows = headline_rows(summary["eval"]["before"], summary["eval"]["after"])
     table = "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * 3, *rows])
-    table += "".join(f"\n\n- {concern}" for concern in summary["eval"]["after"].get("concerns", []))
+    table += "".join(f"\n\n- {remark}" for remark in remarks(summary))
     length = run_length(recipe, summary["steps"])
     return f"---\n{to_yaml(header)}---\n\n{about}, for {length}.\n{use}\n\n{table}\n"
 

@@ -13,7 +13,16 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from rlhf.terminal import SECONDS_BETWEEN_PLAIN_LINES, is_main_process, note
 
-SHOWN = {"reward": "reward {:+z.2f}", "reference_kl": "KL {:z.2f}", "accuracy": "accuracy {:.0%}"}
+SHOWN = {
+    "reward": "reward {:+z.2f}",
+    "judge": "judge {:+z.2f}",
+    "reference_kl": "KL {:z.2f}",
+    "accuracy": "accuracy {:.0%}",
+}
+
+
+def describe(figures: dict[str, Any]) -> str:
+    return "  ".join(form.format(figures[key]) for key, form in SHOWN.items() if figures.get(key) is not None)
 
 
 class _Status:
@@ -33,7 +42,7 @@ class _Status:
         parts = [f"step {self._step}/{self._steps}"]
         if "accuracy" in metrics:
             parts.append(f"loss {metrics['loss']:.3f}")
-        parts += [form.format(metrics[key]) for key, form in SHOWN.items() if metrics.get(key) is not None]
+        parts += filter(None, [describe(metrics)])
         if "tokens" in metrics:
             parts.append(f"{sum(line['tokens'] for line in self._recent) / seconds:,.0f} tok/s")
         else:

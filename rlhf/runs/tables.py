@@ -13,6 +13,7 @@ from rlhf.terminal import printable
 
 HEADLINES = {
     "reward": ("reward", "{:+z.2f}"),
+    "judge": ("judge", "{:+z.2f}"),
     "reference_kl": ("KL from the start, nats", "{:z.2f}"),
     "length": ("reply length, tokens", "{:.1f}"),
     "accuracy": ("accuracy", "{:.1%}"),
@@ -25,6 +26,7 @@ HEADLINES = {
 }
 EPISODE_HEADLINES = {
     "return": ("mean return", "{:z,.1f}"),
+    "return_interval": ("its 95% interval", "{0[0]:z,.1f} to {0[1]:z,.1f}"),
     "return_std": ("its standard deviation", "{:,.1f}"),
     "length": ("episode length, steps", "{:,.1f}"),
 }
@@ -47,10 +49,22 @@ def headline_rows(before: dict[str, Any], after: dict[str, Any]) -> list[list[st
     return rows
 
 
+def remarks(summary: dict[str, Any]) -> list[str]:
+    """What a reader of a run's figures must also know."""
+    found = [f"Step {alarm['step']:,}: {alarm['text']}" for alarm in summary.get("alarms", [])]
+    if (kept := summary.get("kept_step", summary["steps"])) != summary["steps"]:
+        found.append(
+            f"The saved model is that of step {kept:,} of {summary['steps']:,}, the judge's favourite."
+            if kept
+            else "The saved model is the starting one: the judge scored no later one as high."
+        )
+    return found + summary["eval"]["after"].get("concerns", [])
+
+
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str | Text]], lines: bool = False) -> None:
     table = Table(box=box.SQUARE if lines else box.SIMPLE_HEAD, show_lines=lines)
     for title in heading:
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     Console().print(table)

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from rlhf.core.schedules import rate_factor
 from rlhf.core.settings import OptimizerSettings
 from rlhf.errors import UserError
 from rlhf.tasks.failures import explained_failures
+
+if TYPE_CHECKING:
+    from rlhf.tasks.watch import Watch
 
 Metrics = dict[str, Any]
 
@@ -36,6 +39,7 @@ class Trainer(ABC):
     KEPT: tuple[str, ...] = ("steps_done", "steps_before")
     steps: int
     sharded = False
+    watch: "Watch | None" = None
     device = torch.device("cpu")
     dtype = torch.float32
 
@@ -66,9 +70,9 @@ class Trainer(ABC):
     def evaluate(self) -> Metrics:
         """Measure the present model on held-out rows or fresh episodes."""
 
-    def report(self, name: str, summary: dict[str, Any]) -> str | None:
-        """The HTML of a report on the finished run, if this task has one."""
-        return None
+    def findings(self) -> dict[str, Any]:
+        """What the finished run's summary holds beside its evaluations."""
+        return {}
 
     def parts(self) -> dict[str, Part]:
         return {"progress": Part(self, None)}

@@ -123,7 +123,7 @@ def start_from(trainer: Trainer, checkpoint: Checkpoint, changed: Sequence[str])
         for name, part in trainer.parts().items()
         if part.made_by is not None and not any(key.startswith(part.made_by) for key in changed)
     ]
-    _restore_parts(trainer, state, [name for name in suited if name in state["parts"]], checkpoint)
+    _restore_parts(trainer, state, suited, checkpoint)
     _load_tensors(trainer, checkpoint, changed)
     progress = restore(SimpleNamespace(), state["parts"]["progress"])
     trainer.steps_before = progress.steps_before + progress.steps_done
@@ -143,8 +143,9 @@ def _read_state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _restore_parts(trainer: Trainer, state: dict[str, Any], names: list[str], checkpoint: Checkpoint) -> None:
+    """A part that the checkpoint's release did not have yet starts anew."""
     parts = trainer.parts()
-    for name in names:
+    for name in (name for name in names if name in state["parts"]):
         try:
             restore(parts[name].thing, state["parts"][name])
         except (TypeError, RuntimeError) as error:

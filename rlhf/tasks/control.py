@@ -92,6 +92,7 @@ class ControlTrainer(Trainer):
                 for _ in envs.steps(lambda observations, _: self.policy.choose(observations, None)):
                     pass
         returns, lengths = np.array(envs.take_episodes()).T
+        self.eval_returns = returns
         figures = {"return": returns.mean(), "return_std": returns.std(), "length": lengths.mean()}
         return {name: float(value) for name, value in figures.items()} | {"episodes": len(returns)}
 

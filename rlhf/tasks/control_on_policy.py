@@ -1,18 +1,28 @@
 """REINFORCE, A2C and PPO on an environment, through the learner that tunes language models."""
 
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
 from rlhf.control.actor_critic import ActorCritic
+from rlhf.control.environments import Environments
+from rlhf.control.making import make_envs
 from rlhf.core.algorithms import Algorithm
 from rlhf.core.distributed import own_share, process_count
 from rlhf.core.learner import Learner
+from rlhf.core.rollout import Rollout
+from rlhf.core.seeds import Purpose
 from rlhf.core.statistics import mean
 from rlhf.core.weights import Weights
 from rlhf.errors import UserError
 from rlhf.recipe.control import OnPolicyRecipe
 from rlhf.tasks.base import Metrics, Part, learner_parts
 from rlhf.tasks.control import ControlTrainer
+
+PROBE_EPISODES = 8
 
 
 class OnPolicyTrainer(ControlTrainer):
@@ -43,6 +53,17 @@ class OnPolicyTrainer(ControlTrainer):
         self.learner.weights.rate = rate
         entropy = -float(mean(rollout.sampler_log_prob, rollout.action_weights))
         return {"entropy": entropy} | self.learner.update(rollout, random)
+
+    def probe(self, index: int) -> Rollout:
+        """A rollout of whole episodes that training never sees."""
+        stream = [self.recipe.seed, Purpose.PROBES, index]
+        sampling = torch.Generator().manual_seed(int(np.random.default_rng(stream).integers(2**63)))
+        with closing(make_envs(self.spec, self.recipe, PROBE_EPISODES, True)) as vector:
+            envs = Environments(vector, one_episode=True)
+            envs.reset(stream)
+            experience = envs.play(lambda observations, _: self.policy.choose(observations, sampling), None)
+        rollout = self.model.rollout(experience)
+        return replace(rollout, rewards=self.reward_normaliser(rollout.rewards))
 
     def parts(self) -> dict[str, Part]:
         made_by = (

@@ -59,7 +59,7 @@ class ReplayTrainer(ControlTrainer):
             updates += [
                 self.learner.update(self._batch(sampling), rate, progress, sampling) for _ in range(int(due))
             ]
-        return mean_metrics(updates)
+        return mean_metrics(updates) | {"updates": len(updates)}
 
     def parts(self) -> dict[str, Part]:
         made_by = ("network", "algorithm.name", "algorithm.twin_critics", "algorithm.temperature")

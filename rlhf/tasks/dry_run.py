@@ -7,18 +7,16 @@ from typing import TypeVar
 
 from rlhf.data.rows import Pair, PromptRow
 from rlhf.data.splits import Splits
-from rlhf.lm.loading import load_config, load_tokenizer
 from rlhf.lm.packing import Ids
 from rlhf.lm.rendering import Renderer
 from rlhf.lm.sizes import GIB
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, RewardRecipe
 from rlhf.recipe.stages import with_models
-from rlhf.reward.view import RewardView, model_in
 from rlhf.runs.group import launched_processes, local_processes
 from rlhf.runs.model_card import run_length
 from rlhf.tasks.failures import TO_SAVE_MEMORY
 from rlhf.tasks.memory import Footprint, capacity, wants_sharding
-from rlhf.tasks.prompts import Prompts
+from rlhf.tasks.prompts import PromptSets
 from rlhf.tasks.reward_parts import PairRenderer, plan_batches
 from rlhf.terminal import printable
 
@@ -40,20 +38,16 @@ def preview_reward(recipe: RewardRecipe, rows: Splits[Pair], unmade: Unmade) -> 
 
 
 def preview_policy(recipe: PolicyRecipe, rows: Splits[PromptRow], unmade: Unmade, uses_critic: bool) -> None:
-    chats = [unmade[name].chat if name in unmade else None for name in recipe.reward_models]
+    scorers = recipe.reward_models + recipe.judge_models
+    chats = [unmade[name].chat if name in unmade else None for name in scorers]
     recipe = _with_stand_ins(recipe, unmade)
-    names = map(model_in, recipe.reward_models)
-    judges = [RewardView.of(name, load_config(name), chat) for name, chat in zip(names, chats, strict=True)]
-    renderer = Renderer(load_tokenizer(recipe.model), recipe.chat)
-    prompts = Prompts(rows.train, "training", renderer, recipe, judges)
-    longest = max(prompts.longest, Prompts(rows.eval, "evaluation", renderer, recipe, judges).longest)
-    row = prompts[0].row
-    _show(f"{row.where}, as the policy sees it", prompts[0].ids, renderer)
-    for judge in judges:
-        if fit := judge.renderer.replies(row.prompt, [EXAMPLE_REPLY], judge.max_tokens):
-            _show(f"As the reward model {judge.name} sees it", fit.ids[0], judge.renderer)
-    steps = recipe.step_count(len(prompts), recipe.batch_size // recipe.algorithm.group_size)
-    _estimate(Footprint(recipe, longest + recipe.generation.max_new_tokens, uses_critic), steps)
+    prompts = PromptSets(recipe, rows, chats)
+    first = prompts.train[0]
+    _show(f"{first.row.where}, as the policy sees it", first.ids, prompts.renderer)
+    for view in prompts.views:
+        if fit := view.renderer.replies(first.row.prompt, [EXAMPLE_REPLY], view.max_tokens):
+            _show(f"As the reward model {view.name} sees it", fit.ids[0], view.renderer)
+    _estimate(Footprint(recipe, prompts.longest, uses_critic), prompts.steps)
 
 
 def _with_stand_ins(recipe: Language, unmade: Unmade) -> Language:

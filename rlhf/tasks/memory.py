@@ -57,7 +57,8 @@ class Footprint:
                 self._shared += trunk
             elif recipe.lora:
                 self.frozen += trunk
-        self.frozen += sum(_count(load_shapes(AutoModel, model_in(name))) for name in recipe.reward_models)
+        scorers = recipe.reward_models + recipe.judge_models
+        self.frozen += sum(_count(load_shapes(AutoModel, model_in(name))) for name in scorers)
 
     @property
     def token_budget(self) -> int:

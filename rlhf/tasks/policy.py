@@ -18,27 +18,28 @@ from rlhf.data.order import batch_rows
 from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
 from rlhf.lm.collector import Collector, RenderedPrompt
-from rlhf.lm.loading import load_config, load_tokenizer
 from rlhf.lm.lora import holds_embeddings
 from rlhf.lm.placement import Placement
 from rlhf.lm.policy import TokenPolicy
-from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import Sampler
 from rlhf.lm.sampler import build_sampler
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import PolicyRecipe
 from rlhf.reward.functions import RewardFunction
 from rlhf.reward.mix import RewardMix
-from rlhf.reward.view import RewardView, model_in
 from rlhf.tasks.base import Metrics, Part, learner_parts
 from rlhf.tasks.language import LanguageTrainer
 from rlhf.tasks.memory import Footprint
 from rlhf.tasks.policy_parts import PolicyModels, sampling_config
-from rlhf.tasks.prompts import Prompts
-from rlhf.tasks.samples import describe_samples, summarise_samples
+from rlhf.tasks.prompts import PromptSets
+from rlhf.tasks.samples import add_tokens, describe_samples, summarise_samples
+from rlhf.tasks.watch import Watch
 from rlhf.terminal import note
 
 EVAL_BATCH = 64
+PROBE_GROUP = 4
+# Samples that are logged token by token.
+SHADED_IN_STEP, SHADED_IN_EVALUATION = 2, 6
 
 
 class PolicyTrainer(LanguageTrainer):
@@ -47,22 +48,16 @@ class PolicyTrainer(LanguageTrainer):
         recipe: PolicyRecipe,
         rows: Splits[PromptRow],
         functions: dict[int, RewardFunction],
+        judge_functions: dict[int, RewardFunction],
         algorithm: Algorithm,
     ) -> None:
         super().__init__(recipe)
         self.recipe, self._functions, self.held_out = recipe, functions, rows.held_out
-        self.tokenizer = load_tokenizer(recipe.model)
-        renderer = Renderer(self.tokenizer, recipe.chat)
-        judges = [RewardView.of(name, load_config(name)) for name in map(model_in, recipe.reward_models)]
-        self.train_prompts = Prompts(rows.train, "training", renderer, recipe, judges)
-        self.eval_prompts = Prompts(rows.eval, "evaluation", renderer, recipe, judges)
-        self._prompts_in_step = recipe.batch_size // recipe.algorithm.group_size
-        self.steps = recipe.step_count(len(self.train_prompts), self._prompts_in_step)
+        self.prompts = PromptSets(recipe, rows)
+        self.steps, renderer, longest = self.prompts.steps, self.prompts.renderer, self.prompts.longest
+        self.tokenizer = renderer.tokenizer
         self.leash = build_leash(recipe.reference_kl, self.steps, recipe.algorithm.leash == "loss")
 
-        longest = (
-            max(self.train_prompts.longest, self.eval_prompts.longest) + recipe.generation.max_new_tokens
-        )
         uses_critic = algorithm.estimator.uses_critic
         footprint = Footprint(recipe, longest, uses_critic)
         placement = self._placement(footprint)
@@ -87,6 +82,9 @@ class PolicyTrainer(LanguageTrainer):
             needs_distribution=algorithm.objective.kl_to_old is not None,
         )
         self.learner = Learner(policy, self.weights, algorithm, self.leash, policy.budget)
+        judge = recipe.evaluation.judge
+        self._judge = judge and RewardMix([judge], judge_functions, placement, recipe.token_budget)
+        self.watch: Watch = Watch(recipe, self.steps, self.weights)
 
     def _sampler(self, models: PolicyModels, placement: Placement, budget: Budget) -> Sampler:
         if models.to_sample is None:
@@ -97,34 +95,53 @@ class PolicyTrainer(LanguageTrainer):
 
     def _learn(self) -> Metrics:
         step, seed = self.steps_before + self.steps_done, self.recipe.seed
-        rows = batch_rows(len(self.train_prompts), self._prompts_in_step, step, seed)
-        batch = [
-            prompt for row in rows for prompt in [self.train_prompts[row]] * self.recipe.algorithm.group_size
-        ]
-        rollout, self.samples = self._collect(batch, [seed, Purpose.SAMPLING, step])
-        metrics = summarise_samples(self.samples)
+        batch = self._batch(step, self.prompts.in_step, self.recipe.algorithm.group_size)
+        rollout, scored = self.collector.collect(batch, [seed, Purpose.SAMPLING, step])
+        learned = self.learner.update(rollout, np.random.default_rng([seed, Purpose.MINIBATCHES, step]))
+
+        samples = describe_samples(rollout, scored)
+        add_tokens(samples, rollout, self.prompts.renderer, SHADED_IN_STEP, self.learner.advantages)
+        self.samples = gather(samples)
+        metrics = summarise_samples(self.samples) | learned
         if metrics["dropped"] == 1:
             note(f"Step {self.steps_done + 1} has nothing to learn from: each reply was unscored or masked.")
-
-        metrics |= self.learner.update(rollout, np.random.default_rng([seed, Purpose.MINIBATCHES, step]))
         if self.leash is not None:
             metrics["reference_kl_coefficient"] = self.leash.coefficient
             self.leash.adapt(metrics["reference_kl"])
         return metrics
 
+    def _batch(self, step: int, prompts: int, group_size: int) -> list[RenderedPrompt]:
+        rows = batch_rows(len(self.prompts.train), prompts, step, self.recipe.seed)
+        return [prompt for row in rows for prompt in [self.prompts.train[row]] * group_size]
+
+    def probe(self, index: int) -> Rollout:
+        """A rollout that training never sees, in groups that any estimator can use."""
+        group_size = max(self.recipe.algorithm.group_size, PROBE_GROUP)
+        batch = self._batch(self.steps + index, max(self.recipe.batch_size // group_size, 1), group_size)
+        rollout, _ = self.collector.collect(batch, [self.recipe.seed, Purpose.PROBES, index])
+        return self.leash.charge(rollout) if self.leash else rollout
+
     def evaluate(self) -> Metrics:
         """Each call uses the same random numbers, so a difference between calls is the model's."""
-        self.samples = []
-        for start in range(0, len(self.eval_prompts), EVAL_BATCH):
-            batch = [
-                self.eval_prompts[row] for row in range(len(self.eval_prompts))[start : start + EVAL_BATCH]
-            ]
-            self.samples += self._collect(batch, [self.recipe.seed, Purpose.EVALUATION, start])[1]
+        self.samples, prompts = [], self.prompts.eval
+        for start in range(0, len(prompts), EVAL_BATCH):
+            batch = [prompts[row] for row in range(len(prompts))[start : start + EVAL_BATCH]]
+            rollout, scored = self.collector.collect(batch, [self.recipe.seed, Purpose.EVALUATION, start])
+            samples = describe_samples(rollout, scored)
+            add_tokens(samples, rollout, self.prompts.renderer, SHADED_IN_EVALUATION - start)
+            if self._judge:
+                for sample, score in zip(samples, self._judge([reply for reply, _ in scored]), strict=True):
+                    sample["judge"] = score.total
+            self.samples += gather(samples)
         return summarise_samples(self.samples) | {"rows": len(self.samples), "held_out": self.held_out}
+
+    def findings(self) -> dict[str, Any]:
+        return {"kept_step": self.watch.kept_step(self.steps_done), "alarms": self.watch.alarms.raised}
 
     def parts(self) -> dict[str, Part]:
         return super().parts() | {
             "leash": Part(self.leash, ("reference_kl",)),
+            "watch": Part(self.watch, None),
             "reward functions": Part(self._functions, None),
             **learner_parts(self.learner),
         }
@@ -133,15 +150,15 @@ class PolicyTrainer(LanguageTrainer):
         is_new_critic = any(key.startswith("critic") for key in changed)
         return {
             name: cells
-            for name, cells in super().tensors().items()
+            for name, cells in (super().tensors() | self.watch.best.tensors()).items()
             if not (is_new_critic and "/critic." in name)
         }
+
+    def after_loading(self) -> None:
+        super().after_loading()
+        if self.steps_done < self.steps and not self.watch.wants_stop:
+            self.watch.best.go_on()
 
     def _finisher(self) -> Callable[[PreTrainedModel], None]:
         config = sampling_config(self.recipe.generation, self.stop_ids, self.tokenizer)
         return lambda model: setattr(model, "generation_config", config)
-
-    def _collect(self, batch: list[RenderedPrompt], seed: list[int]) -> tuple[Rollout, list[dict[str, Any]]]:
-        """This process's rollout, and every process's samples."""
-        rollout, scored = self.collector.collect(batch, seed)
-        return rollout, gather(describe_samples(rollout, scored))

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from rlhf.data.rows import PromptRow, text_of
+from rlhf.data.splits import Splits
 from rlhf.errors import UserError
 from rlhf.lm.collector import RenderedPrompt
-from rlhf.lm.loading import context_length, load_config
+from rlhf.lm.loading import context_length, load_config, load_tokenizer
 from rlhf.lm.rendering import Fitted, Renderer, keep_fitting
-from rlhf.recipe.schema import PolicyRecipe
-from rlhf.reward.view import RewardView
+from rlhf.recipe.evaluating import EvalRecipe
+from rlhf.recipe.schema import ChatSettings, PolicyRecipe
+from rlhf.reward.view import RewardView, model_in
 
 SAMPLED_PROMPTS = 200
 
@@ -22,7 +25,7 @@ class Prompts:
         rows: list[PromptRow],
         name: str,
         renderer: Renderer,
-        recipe: PolicyRecipe,
+        recipe: PolicyRecipe | EvalRecipe,
         judges: list[RewardView],
     ) -> None:
         context = context_length(load_config(recipe.model), renderer.tokenizer)
@@ -58,6 +61,31 @@ class Prompts:
         own = self._renderer.prompt(row.prompt, self._limit)
         fits = [own, *(judge.renderer.replies(row.prompt, [""], room) for judge, room in self._rooms)]
         return own and Fitted(own.ids, any(fit and fit.shortened for fit in fits)) if all(fits) else None
+
+
+class PromptSets:
+    """A run's prompts. Only the held-out ones need to fit its judge."""
+
+    def __init__(
+        self, recipe: PolicyRecipe, rows: Splits[PromptRow], chats: Sequence[ChatSettings | None] = ()
+    ) -> None:
+        """`chats` stand in for the settings of reward models, and then judges, that do not exist yet."""
+        self.renderer = Renderer(load_tokenizer(recipe.model), recipe.chat)
+        self.views = reward_views(recipe.reward_models + recipe.judge_models, chats)
+        optimised = self.views[: len(recipe.reward_models)]
+        self.train = Prompts(rows.train, "training", self.renderer, recipe, optimised)
+        self.eval = Prompts(rows.eval, "evaluation", self.renderer, recipe, self.views)
+        self.longest = max(self.train.longest, self.eval.longest) + recipe.generation.max_new_tokens
+        """Tokens in a prompt with its reply."""
+        self.in_step = recipe.batch_size // recipe.algorithm.group_size
+        self.steps = recipe.step_count(len(self.train), self.in_step)
+
+
+def reward_views(names: list[str], chats: Sequence[ChatSettings | None] = ()) -> list[RewardView]:
+    return [
+        RewardView.of(name, load_config(name), chat)
+        for name, chat in zip_longest(map(model_in, names), chats)
+    ]
 
 
 def _room_for_prompt(

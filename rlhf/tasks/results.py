@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from rlhf.analysis.run_page import run_page
 from rlhf.core.distributed import process_count
 from rlhf.recipe.schema import Recipe
+from rlhf.runs.disk import write_text
 from rlhf.runs.folder import Run
 from rlhf.runs.model_card import model_card
-from rlhf.runs.tables import headline_rows, print_samples, print_table
+from rlhf.runs.tables import headline_rows, print_samples, print_table, remarks
 from rlhf.tasks.base import Metrics, Trainer
 from rlhf.terminal import note
 from rlhf.version import __version__
@@ -25,28 +27,26 @@ def publish(
     run: Run,
     notes: dict[str, Any],
     after: Metrics,
-    seconds: dict[str, float],
+    findings: dict[str, Any],
 ) -> None:
     summary = {
         "task": recipe.task,
         "steps": trainer.steps_done,
-        **seconds,
+        **findings,
         "eval": {"before": notes["before"], "after": after},
         "versions": _versions(),
         "hardware": _hardware(trainer),
     }
     (run.model / "README.md").write_text(model_card(recipe, summary), "utf-8")
-    if page := trainer.report(run.path.name, summary):
-        (run.path / "report.html").write_text(page, "utf-8")
+    write_text(run.report, run_page(run, summary))
     run.finish(summary)
     if trainer.samples:
         print_samples(notes["samples_before"], trainer.samples[:SAMPLES_SHOWN])
     heading, *rows = headline_rows(notes["before"], after)
     print_table(heading, rows)
-    for concern in after.get("concerns", []):
-        print(f"- {concern}")
-    if page:
-        note(f"The report card is {run.path / 'report.html'}")
+    for remark in remarks(summary):
+        print(f"- {remark}")
+    note(f"The report is {run.report}")
 
 
 def describe_hardware(trainer: Trainer) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlhf.core.budget import Budget
+from rlhf.core.selection import BestWeights
 from rlhf.data.rows import Pair
 from rlhf.data.splits import Splits
 from rlhf.lm.copies import Skeleton
@@ -21,17 +22,16 @@ from rlhf.reward.concerns import concerns
 from rlhf.reward.figures import measure
 from rlhf.reward.preferences import fit_temperature, preference_loss, wins
 from rlhf.reward.scorer import Scorer
-from rlhf.reward.selection import BestWeights
 from rlhf.reward.sharing import backward_pairs
 from rlhf.reward.untrained import choose_pad_token, load_with_score_head
 from rlhf.reward.view import CONFIG_KEY
-from rlhf.runs.report_card import MISTAKES_SHOWN, Mistake, report_card
 from rlhf.tasks.base import Metrics, Part
 from rlhf.tasks.language import LanguageTrainer
 from rlhf.tasks.memory import Footprint
 from rlhf.tasks.reward_parts import PairRenderer, plan_batches
 
 VALIDATIONS = 4
+MISTAKES_SHOWN = 8
 REPEATED_REPLIES = 32
 
 
@@ -124,19 +124,20 @@ class RewardTrainer(LanguageTrainer):
         }
         return figures | {"concerns": concerns(figures)}
 
-    def report(self, name: str, summary: dict[str, Any]) -> str:
-        return report_card(name, summary, self._mistakes(MISTAKES_SHOWN))
+    def findings(self) -> dict[str, Any]:
+        return {"mistakes": self._mistakes(MISTAKES_SHOWN)}
 
-    def _mistakes(self, count: int) -> list[Mistake]:
+    def _mistakes(self, count: int) -> list[dict[str, Any]]:
         """The held-out pairs that it gets wrong with most confidence. No reply appears twice."""
-        found: list[Mistake] = []
+        found: list[dict[str, Any]] = []
         shown: set[str] = set()
         doubts, places = (-self._leads("eval") / self.temperature).sigmoid().sort(descending=True)
         for doubt, pair in zip(
             doubts.tolist(), map(self.eval_pairs.__getitem__, places.tolist()), strict=True
         ):
             if doubt > 0.5 and len(found) < count and shown.isdisjoint(map(str, pair.replies)):
-                found.append(Mistake(pair, doubt))
+                texts = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
+                found.append(texts | {"confidence": doubt})
                 shown.update(map(str, pair.replies))
         return found
 

@@ -10,9 +10,10 @@ from rlhf.errors import RunFailed
 from rlhf.recipe.schema import Recipe
 from rlhf.runs.folder import Run
 from rlhf.runs.model_card import run_length
-from rlhf.runs.progress import progress
+from rlhf.runs.progress import describe, progress
 from rlhf.runs.signals import deferred_stops
-from rlhf.tasks.base import Trainer
+from rlhf.runs.tracking import Trackers
+from rlhf.tasks.base import Metrics, Trainer
 from rlhf.tasks.checkpointing import state_check
 from rlhf.tasks.keeper import Keeper, way_on
 from rlhf.tasks.results import SAMPLES_SHOWN, describe_hardware, publish
@@ -26,6 +27,8 @@ class Running:
         self._started = time.perf_counter() - notes.get("seconds", 0)
         self._is_main = process_index() == 0
         self._keeper = Keeper(trainer, run, recipe.checkpoint, self._present_notes)
+        self._trackers = Trackers(recipe, run.path)
+        self._last_checkup: tuple[int, Metrics] = (-1, {})
 
     def to_end(self) -> None:
         trainer = self.trainer
@@ -34,28 +37,28 @@ class Running:
             if self._is_main:
                 self.run.rewind(self.notes.get("log_sizes", {}))
             if not self.notes:
-                self.notes = {"before": self._evaluate(), "samples_before": trainer.samples[:SAMPLES_SHOWN]}
+                before = self._check_up("eval") if trainer.watch else trainer.evaluate()
+                self.notes = {"before": before, "samples_before": trainer.samples[:SAMPLES_SHOWN]}
             self._train()
-            after = self._evaluate()
+            after = self._final_figures()
+            findings = trainer.findings()
             if self._is_main:
-                publish(trainer, self.recipe, self.run, self.notes, after, self._seconds())
+                publish(trainer, self.recipe, self.run, self.notes, after, self._seconds() | findings)
         except (OSError, SafetensorError) as error:
             cause = getattr(error, "strerror", None) or error
             raise RunFailed(f"Cannot write to {self.run.path}: {cause}. {way_on(self.run)}") from error
+        finally:
+            self._trackers.close()
         note(f"The model is in {self.run.model}")
         wait_for_all()
 
     def _train(self) -> None:
-        trainer, first = self.trainer, self.trainer.steps_done
+        trainer, watch, first = self.trainer, self.trainer.watch, self.trainer.steps_done
         check_state = state_check(trainer)
         with deferred_stops() as signals:
             with progress(first, trainer.steps) as show:
-                while (step := trainer.steps_done) < trainer.steps:
-                    metrics = trainer.step()
-                    if self._is_main:
-                        self.run.append("metrics.jsonl", [metrics])
-                    self._log_samples("train")
-                    show(metrics)
+                while (step := trainer.steps_done) < trainer.steps and not (watch and watch.wants_stop):
+                    show(self._step())
                     if step == first and self.recipe.checkpoint.keep:
                         check_state()
                     self._keeper.after_step(signals)
@@ -65,10 +68,41 @@ class Running:
         if self._is_main:
             self.run.keep_model()
 
-    def _evaluate(self) -> dict[str, Any]:
-        figures = self.trainer.evaluate()
+    def _step(self) -> Metrics:
+        metrics = self.trainer.step()
+        self._log("metrics.jsonl", metrics)
+        self._log_samples("train")
+        if watch := self.trainer.watch:
+            watch.after_step(metrics)
+            if watch.is_due(metrics["step"]):
+                figures = self._check_up("checkup")
+                note(f"Held out, at step {metrics['step']:,}: {describe(figures)}")
+        return metrics
+
+    def _check_up(self, split: str) -> Metrics:
+        trainer, step = self.trainer, self.trainer.steps_done
+        assert trainer.watch is not None
+        figures = trainer.evaluate()
+        self._log_samples(split)
+        self._log("evaluations.jsonl", {"step": step} | figures, "eval/")
+        trainer.watch.after_evaluation(step, figures, trainer.samples)
+        self._last_checkup = step, figures
+        return figures
+
+    def _final_figures(self) -> Metrics:
+        """Of the model that was saved."""
+        trainer, (step, figures) = self.trainer, self._last_checkup
+        if not (trainer.watch and step == trainer.steps_done == trainer.watch.kept_step(step)):
+            figures = trainer.evaluate()
+        if trainer.watch and trainer.watch.every is None:
+            self._log("evaluations.jsonl", {"step": trainer.steps_done} | figures, "eval/")
         self._log_samples("eval")
         return figures
+
+    def _log(self, log: str, line: Metrics, prefix: str = "") -> None:
+        if self._is_main:
+            self.run.append(log, [line])
+            self._trackers.log(line, prefix)
 
     def _log_samples(self, split: str) -> None:
         if self._is_main:

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from statistics import fmean, pstdev
 from typing import Any
 
+from torch import Tensor
+
 from rlhf.core.kl import log_ratio
 from rlhf.core.rollout import Rollout
 from rlhf.core.statistics import weighted
 from rlhf.data.rows import Completion, Score
+from rlhf.lm.rendering import Renderer
 
 Sample = dict[str, Any]
 
@@ -26,11 +29,31 @@ def describe_samples(rollout: Rollout, scored: list[tuple[Completion, Score]]) -
             "reference_kl": kl[row],
             "log_prob": log_prob[row],
             "length": len(completion.ids),
+            "repetition": repetition(completion.ids),
             "finished": completion.finished,
             "dropped": dropped[row],
         }
         for row, (completion, score) in enumerate(scored)
     ]
+
+
+def add_tokens(
+    samples: list[Sample], rollout: Rollout, renderer: Renderer, first: int, advantages: Tensor | None = None
+) -> None:
+    """For the `first` places of the whole batch, what a report shades. `advantages` is [batch, time]."""
+    kl = None if rollout.reference_log_prob is None else log_ratio(rollout)
+    for row in (rollout.places < first).nonzero()[:, 0].tolist():
+        ids = rollout.data.replies[row]
+        samples[row]["tokens"] = renderer.pieces(rollout.data.prompts[row], ids)
+        for name, cells in (("token_kl", kl), ("token_advantages", advantages)):
+            if cells is not None:
+                samples[row][name] = [round(cell, 3) for cell in cells[row, : len(ids)].tolist()]
+
+
+def repetition(ids: list[int]) -> float:
+    """The share of a reply's runs of three tokens that it has used before."""
+    triples = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return 1 - len(set(triples)) / len(triples) if triples else 0.0
 
 
 def summarise_samples(samples: list[Sample]) -> dict[str, Any]:
@@ -44,8 +67,9 @@ def summarise_samples(samples: list[Sample]) -> dict[str, Any]:
         **{f"reward/{name}": value for name, value in parts.items()},
         **{
             key: _mean(sample[key] for sample in samples)
-            for key in ("reference_kl", "length", "finished", "dropped")
+            for key in ("reference_kl", "length", "repetition", "finished", "dropped")
         },
+        **({"judge": _mean(sample["judge"] for sample in samples)} if "judge" in samples[0] else {}),
         "entropy": -sum(sample["log_prob"] for sample in samples) / tokens,
         "tokens": tokens,
     }

@@ -69,7 +69,7 @@ class Check:
     def agreement(self, precision: str) -> dict[str, Any]:
         """The sampler's and the learner's log-probabilities, against the plain pass in fp32."""
         trainer = rlhf.trainer(self.recipe("small", precision=precision))
-        rollout, _ = trainer.collector.collect([trainer.train_prompts[row // 2] for row in range(8)], [0])
+        rollout, _ = trainer.collector.collect([trainer.prompts.train[row // 2] for row in range(8)], [0])
         plain = AutoModelForCausalLM.from_pretrained(trainer.recipe.model, dtype=torch.float32).to(
             trainer.device
         )
@@ -121,7 +121,7 @@ class Check:
             rlhf.trainer(self.recipe(shape, freeze=0.99, reference_kl={"coefficient": 0})),
             self.sizes["new_tokens"],
         )
-        prompts = [trainer.train_prompts[row].ids for row in range(self.sizes["batch_size"])]
+        prompts = [trainer.prompts.train[row].ids for row in range(self.sizes["batch_size"])]
         for _ in range(2):
             started, replies = (
                 now(),

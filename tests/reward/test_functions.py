@@ -130,7 +130,7 @@ def test_none_means_that_a_reward_does_not_apply():
 
 def test_an_unscored_row_is_left_out_of_the_update_and_the_mean(policy_recipe):
     trainer = rlhf.trainer(policy_recipe, rewards=[{"function": lambda prompts: [None, 4, 2, None, 0]}])
-    rollout, _ = trainer.collector.collect(list(trainer.train_prompts), [0])
+    rollout, _ = trainer.collector.collect(list(trainer.prompts.train), [0])
     assert rollout.weights.tolist() == [0, 1, 1, 0, 1]
     assert (trainer.evaluate()["reward"], trainer.evaluate()["dropped"]) == (2, 0.4)
 
@@ -199,7 +199,7 @@ def test_prompts_and_replies_are_checked_against_each_reward_model_at_the_start(
 ):
     short = tiny.save_model(tmp_path / "short", "distilbert", classifier=True, max_position_embeddings=16)
     trainer = rlhf.trainer(policy_recipe, rewards=[{"model": short}])
-    assert [prompt.row.prompt for prompt in trainer.train_prompts] == ["One", "One more", "x"]
+    assert [prompt.row.prompt for prompt in trainer.prompts.train] == ["One", "One more", "x"]
     assert "2 of 5 training rows that do not fit" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"takes 16 tokens.* Lower generation\.max_new_tokens"):
         rlhf.trainer(policy_recipe, {"generation.max_new_tokens": 16}, rewards=[{"model": short}])

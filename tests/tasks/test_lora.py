@@ -16,7 +16,7 @@ load = AutoModelForCausalLM.from_pretrained
 
 
 def assert_reference_is(trainer, model):
-    rollout, _ = trainer.collector.collect(list(trainer.train_prompts), [0])
+    rollout, _ = trainer.collector.collect(list(trainer.prompts.train), [0])
     for row, (prompt, reply) in enumerate(zip(rollout.data.prompts, rollout.data.replies, strict=True)):
         expected = tiny.plain_log_prob(model, prompt, reply)
         assert_close(rollout.reference_log_prob[row, : len(reply)], expected, atol=1e-4, rtol=0)

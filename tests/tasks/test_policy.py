@@ -24,7 +24,7 @@ def stopping_model(tmp_path):
 
 
 def collect(trainer, copies=3):
-    return trainer.collector.collect(list(trainer.train_prompts) * copies, [0])
+    return trainer.collector.collect(list(trainer.prompts.train) * copies, [0])
 
 
 def rows_of(rollout):
@@ -256,7 +256,7 @@ def test_the_saved_model_gives_the_same_numbers_in_plain_transformers(policy_rec
 
 def test_a_prompt_past_the_limit_is_left_out_and_counted(policy_recipe, capsys):
     trainer = rlhf.trainer(policy_recipe, {"data.max_prompt_tokens": 9})
-    assert [prompt.row.prompt for prompt in trainer.train_prompts] == ["One", "One more", "x"]
+    assert [prompt.row.prompt for prompt in trainer.prompts.train] == ["One", "One more", "x"]
     assert "Left out 2 of 5 training rows that do not fit 9 tokens" in capsys.readouterr().err
 
 

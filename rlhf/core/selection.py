@@ -1,4 +1,4 @@
-"""Keeping the weights that did best on the validation pairs."""
+"""Keeping the weights that did best in an evaluation."""
 
 import math
 
@@ -16,6 +16,10 @@ class BestWeights:
         """Whether the best weights are in a copy. After the last offer, the model holds them."""
         self._copy: dict[str, Tensor] = {}
 
+    @property
+    def has_offers(self) -> bool:
+        return self.loss < math.inf
+
     def offer(self, loss: float, step: int, is_last: bool) -> None:
         if loss <= self.loss:
             self.loss, self.step, self.waits = loss, step, not is_last
@@ -26,7 +30,7 @@ class BestWeights:
 
     def go_on(self) -> None:
         """After what was the last offer, as when a finished run is made longer."""
-        if self.step and not self.waits:
+        if self.has_offers and not self.waits:
             self._copy, self.waits = self.weights.snapshot(), True
 
     def tensors(self) -> dict[str, Tensor]:

@@ -1,0 +1,1 @@
+"""`rlhf compare`: planning a grid of runs, and running it."""

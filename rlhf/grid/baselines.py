@@ -1,0 +1,68 @@
+"""What a comparison measures beside its runs: each estimator's gradient variance, and best-of-n sampling."""
+
+from typing import TYPE_CHECKING, Any
+
+from rlhf import jobs
+from rlhf.evaluating import build_evaluation, eval_keys
+from rlhf.recipe.control import OnPolicyRecipe
+from rlhf.recipe.evaluating import EvalRecipe
+from rlhf.recipe.schema import PolicyRecipe
+
+if TYPE_CHECKING:
+    from rlhf.core.advantages import Estimator
+
+# By task: the shares of a run at which the variance is measured, and the rollouts at each.
+MEASURED_AT = {"control": (0.1, 0.25, 0.5), "policy": (0.25,)}
+ROLLOUTS = {"control": 64, "policy": 8}
+RAW, LEAVE_ONE_OUT, STANDARDISED = "raw returns", "leave-one-out (RLOO)", "standardised (GRPO), rescaled"
+
+
+def gradient_variance(recipe: PolicyRecipe | OnPolicyRecipe, rollouts: int) -> list[dict[str, Any]]:
+    """Along a run of PPO-Clip, which trains the critic that some estimators need."""
+    from rlhf.core.variance import gradient_noise
+
+    changes: dict[str, Any] = {"algorithm.name": "ppo-clip", "algorithm.advantage": "gae", "processes": None}
+    if isinstance(recipe, PolicyRecipe):
+        changes["evaluation"] = {"judge": None, "stop_on": []}
+    trainer: Any = jobs.trainer(recipe, changes)
+    learner, points = trainer.learner, []
+    for share in MEASURED_AT[recipe.task]:
+        while trainer.steps_done < share * trainer.steps:
+            trainer.step()
+        probes = list(map(trainer.probe, range(rollouts)))
+        noises = {
+            name: gradient_noise(learner.policy, learner.weights, estimator, probes)
+            for name, estimator in _estimators(recipe).items()
+        }
+        found = {name: {"variance": own.variance, "signal": own.signal} for name, own in noises.items()}
+        if STANDARDISED in noises and (scale := noises[STANDARDISED].scale):
+            # Its advantages have no unit, so they are brought to the size of leave-one-out's.
+            factor = noises[LEAVE_ONE_OUT].scale / scale
+            found[STANDARDISED] = {key: value * factor for key, value in found[STANDARDISED].items()}
+        points.append({"step": trainer.steps_done, "rollouts": rollouts, "estimators": found})
+    return points
+
+
+def _estimators(recipe: PolicyRecipe | OnPolicyRecipe) -> dict[str, "Estimator"]:
+    from rlhf.core.advantages import GAE, LeaveOneOut, MonteCarlo, Standardised
+
+    gamma = recipe.algorithm.gamma
+    found: dict[str, Estimator] = {
+        RAW: MonteCarlo(gamma, "none"),
+        "less the batch's mean": MonteCarlo(gamma, "mean"),
+        "less a learned baseline": MonteCarlo(gamma, "learned"),
+    }
+    for gae_lambda in sorted({recipe.algorithm.gae_lambda, 0.95, 0.5, 0} - {1}, reverse=True):
+        found[f"GAE, λ = {gae_lambda:g}"] = GAE(gamma, gae_lambda)
+    if isinstance(recipe, PolicyRecipe):
+        found |= {LEAVE_ONE_OUT: LeaveOneOut(gamma), STANDARDISED: Standardised(gamma)}
+    return found
+
+
+def best_of_n(recipe: PolicyRecipe, most: int) -> list[dict[str, Any]]:
+    """From the starting model, on the held-out prompts."""
+    evaluation, _ = build_evaluation(EvalRecipe.model_validate(eval_keys(recipe) | {"samples": most}))
+
+    from rlhf.analysis.evaluation import best_of_n_curve
+
+    return best_of_n_curve(evaluation.sides()[1])

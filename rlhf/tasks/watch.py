@@ -1,0 +1,55 @@
+"""What a policy run does between steps: evaluate, raise alarms, and keep the best-judged model."""
+
+from typing import Any
+
+from rlhf.analysis.alarms import Alarms
+from rlhf.core.selection import BestWeights
+from rlhf.core.weights import Weights
+from rlhf.recipe.schema import PolicyRecipe
+from rlhf.terminal import note
+
+
+class Watch:
+    """Every process sees the same figures, so all decide alike."""
+
+    KEPT = ("alarms", "best")
+
+    def __init__(self, recipe: PolicyRecipe, steps: int, weights: Weights) -> None:
+        self._settings, self._steps = recipe.evaluation, steps
+        self.every = recipe.evaluation.interval(steps)
+        self.alarms, self.best = Alarms(recipe.batch_size), BestWeights(weights)
+
+    @property
+    def wants_stop(self) -> bool:
+        return any(alarm["kind"] in self._settings.stop_on for alarm in self.alarms.raised)
+
+    def is_due(self, step: int) -> bool:
+        return self.every is not None and (step % self.every == 0 or self._is_last(step))
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        known = len(self.alarms.raised)
+        self.alarms.after_step(metrics)
+        self._announce(known)
+
+    def after_evaluation(self, step: int, figures: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        """After the last one, the model holds the weights that are kept."""
+        if self._settings.judge is None:
+            return
+        score, known = figures["judge"], len(self.alarms.raised)
+        if score is not None:
+            self.alarms.after_evaluation(step, figures, [sample["judge"] for sample in samples])
+            self._announce(known)
+        if self._settings.keep == "best":
+            self.best.offer(float("inf") if score is None else -score, step, self._is_last(step))
+
+    def kept_step(self, step: int) -> int:
+        """At the end of a run of `step` steps."""
+        return self.best.step if self.best.has_offers else step
+
+    def _is_last(self, step: int) -> bool:
+        return step == self._steps or self.wants_stop
+
+    def _announce(self, known: int) -> None:
+        for alarm in self.alarms.raised[known:]:
+            ending = " The run stops here." if alarm["kind"] in self._settings.stop_on else ""
+            note(f"Alarm at step {alarm['step']:,}: {alarm['text']}{ending}")
