@@ -7,11 +7,11 @@ rewards:
   - function: ../reward_models/cheerful.py:cheerful_words
 evaluation:
   judge: {function: ../reward_models/cheerful.py:cheerful_and_varied}
-  every: 3
+  every: 2
 freeze: 0.34
 algorithm: {name: ppo-clip, epochs: 1, minibatches: 2}
 reference_kl: {coefficient: 0.01}
 generation: {max_new_tokens: 16}
-optimizer: {lr: 2e-4, value_head_lr: 2e-3}
-steps: 36
+optimizer: {lr: 1.2e-4, value_head_lr: 2e-3}
+steps: 24
 batch_size: 32

@@ -76,6 +76,11 @@ def build_parser() -> argparse.ArgumentParser:
     report = command("report", "Write one HTML file on a run, a comparison, or several runs.")
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument("--output", metavar="FILE", help="default: report.html, in the run's folder or here")
+
+    push = command("push", "Upload a run's model and its card to the Hugging Face Hub.")
+    push.add_argument("run", help="the folder of a finished run")
+    push.add_argument("repository", help="as in NAME/MODEL")
+    push.add_argument("--public", action="store_true", help="default: a private repository")
     return parser
 
 

@@ -26,6 +26,8 @@ def compare(
         checked(CompareOptions, given, "", "The options are not valid."),
         {**(overrides or {}), **keys},
     )
+    if options.tune_lr and "optimizer.lr" in options.sweep:
+        raise UserError("--tune_lr would replace the swept learning rates. Give one of the two.")
     if launched_processes() > 1:
         raise UserError("A comparison starts its own processes. For several in each run, add --processes=N.")
     output = str(load_recipe(recipe, changes).output) + ("" if changes.get("output") else "-compare")

@@ -10,9 +10,9 @@ from rlhf.data.splits import read_held_out_prompts
 from rlhf.errors import UserError
 from rlhf.recipe.evaluating import EvalRecipe
 from rlhf.recipe.loading import load_recipe, plain
-from rlhf.recipe.overrides import set_key
-from rlhf.recipe.paths import adapter_base, anchor_paths, check_model_exists, is_hub_data
-from rlhf.recipe.schema import PolicyRecipe, Recipe
+from rlhf.recipe.overrides import dotted, set_key
+from rlhf.recipe.paths import adapter_base, anchor_paths, check_model_exists, is_hub_data, shareable
+from rlhf.recipe.schema import Recipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.recipe.validation import checked
 from rlhf.reward.functions import reward_functions
@@ -36,7 +36,7 @@ def evaluate(
     changes = {"data.eval": str(data), "data.max_eval_rows": ROWS_OF_A_GIVEN_FILE} if data else {}
     changes |= {**(overrides or {}), **keys}
     run = find_run(Path(source))
-    if run and not isinstance(recipe := recipe_of(run), PolicyRecipe):
+    if run and (recipe := recipe_of(run)).task in ("reward", "control"):
         return _by_trainer(run, recipe, changes)
     wanted = eval_recipe(source, changes)
     if wanted.data.train is None and wanted.data.eval is None:
@@ -45,8 +45,16 @@ def evaluate(
 
     from rlhf.analysis.evaluation import summarise
 
-    result = {"prompts": len(evaluation.prompts), "samples": wanted.samples, "held_out": held_out}
+    result: dict[str, Any] = {
+        "prompts": len(evaluation.prompts),
+        "samples": wanted.samples,
+        "held_out": held_out,
+    }
     result |= summarise(*evaluation.sides(), wanted.passing)
+    keys = wanted.model_dump(mode="json", exclude_defaults=True, exclude={"model", "against"})
+    result["keys"] = dotted(shareable(keys))
+    if "against" in changes:
+        return result | {"against": shareable(wanted.against)}
     if run:
         _keep(run, result)
     return result
@@ -84,7 +92,8 @@ def eval_recipe(source: str | os.PathLike[str], changes: Mapping[str, Any]) -> E
 
 
 def eval_keys(recipe: Recipe) -> dict[str, Any]:
-    return {key: value for key, value in plain(recipe).items() if key in EvalRecipe.model_fields}
+    keys = {key: value for key, value in plain(recipe).items() if key in EvalRecipe.model_fields}
+    return keys | {"data": {key: value for key, value in keys["data"].items() if key != "max_tokens"}}
 
 
 def build_evaluation(recipe: EvalRecipe) -> tuple["Evaluation", bool]:

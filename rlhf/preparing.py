@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlhf.core.presets import OwnPart
-from rlhf.data.splits import read_pairs, read_prompts
+from rlhf.data.splits import read_decided_pairs, read_examples, read_pairs, read_prompts
 from rlhf.errors import UserError
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
 from rlhf.recipe.paths import check_model_exists, is_template_source
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe
+from rlhf.recipe.supervised import SupervisedRecipe
 from rlhf.recipe.unused import unused_keys
 from rlhf.reward.functions import reward_functions
 from rlhf.runs.group import launched_processes
@@ -50,6 +51,8 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
         raise UserError(f"chat.template: there is no file {template}.")
     if isinstance(recipe, PolicyRecipe):
         return _prepare_policy(recipe)
+    if isinstance(recipe, SupervisedRecipe):
+        return _prepare_supervised(recipe)
     assert isinstance(recipe, RewardRecipe)
     return _prepare_reward(recipe)
 
@@ -66,6 +69,22 @@ def _prepare_reward(recipe: RewardRecipe) -> Prepared:
         from rlhf.tasks.dry_run import preview_reward
 
         preview_reward(recipe, pairs, unmade)
+
+    return Prepared(build, preview)
+
+
+def _prepare_supervised(recipe: SupervisedRecipe) -> Prepared:
+    rows = read_decided_pairs(recipe.data) if recipe.task == "dpo" else read_examples(recipe.data)
+
+    def build() -> "Trainer":
+        from rlhf.tasks.supervised import SupervisedTrainer
+
+        return SupervisedTrainer(recipe, rows)
+
+    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+        from rlhf.tasks.dry_run import preview_supervised
+
+        preview_supervised(recipe, rows, unmade)
 
     return Prepared(build, preview)
 

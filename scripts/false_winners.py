@@ -13,6 +13,7 @@ SHAPES = {
     "luck that seeds share": lambda random, size: random.normal(size=size) + 3 * random.normal(size=size[1]),
     "skewed": lambda random, size: random.lognormal(size=size),
     "a ceiling, with falls": lambda random, size: np.minimum(random.normal(600, 200, size), 500),
+    "a pass rate on 64 prompts": lambda random, size: random.binomial(64, 0.95, size) / 64,
 }
 
 
@@ -29,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
     gc.freeze()  # statsmodels collects garbage in each correction.
-    trials, grids = parser.parse_args().trials, [(2, 3), (4, 3), (4, 10)]
+    trials, grids = parser.parse_args().trials, [(2, 3), (6, 3), (4, 10)]
     print("| results |", " | ".join(f"{variants} variants, {seeds} seeds" for variants, seeds in grids), "|")
     for shape in SHAPES:
         print(

@@ -8,15 +8,20 @@ from pydantic.fields import FieldInfo
 
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
 from rlhf.recipe.schema import PolicyRecipe, Recipe, RewardRecipe
+from rlhf.recipe.supervised import DpoRecipe, SftRecipe
 from rlhf.recipe.tasks import algorithm_section
 from rlhf.recipe.validation import recipe_keys
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipe-keys.md"
+LANGUAGE = [RewardRecipe, PolicyRecipe, SftRecipe, DpoRecipe]
 CONTROL = [OnPolicyRecipe, OffPolicyRecipe, CompatibleRecipe]
 # A key is listed in the first table whose recipes all have it alike.
 TABLES = {
-    "Every task": [RewardRecipe, PolicyRecipe, *CONTROL],
-    "`task: reward` and `task: policy`": [RewardRecipe, PolicyRecipe],
+    "Every task": [*LANGUAGE, *CONTROL],
+    "Every task on language models": LANGUAGE,
+    "`task: sft` and `task: dpo`": [SftRecipe, DpoRecipe],
+    "`task: sft`": [SftRecipe],
+    "`task: dpo`": [DpoRecipe],
     "`task: reward`": [RewardRecipe],
     "`task: policy`, and on-policy algorithms in `task: control`": [PolicyRecipe, OnPolicyRecipe],
     "`task: policy`": [PolicyRecipe],

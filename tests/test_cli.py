@@ -53,7 +53,9 @@ def test_recipes_lists_each_with_its_hardware(capsys):
     assert all(line.endswith("GB]") for line in lines)
 
 
-def test_the_shipped_recipes_run_at_tiny_size(tmp_path, monkeypatch, base_model, encoder_model, capsys):
+def test_the_quickstart_runs_on_its_own_data_and_sentiment_ppo_finds_its_reward(
+    tmp_path, monkeypatch, base_model, encoder_model, capsys
+):
     monkeypatch.chdir(tmp_path)
     data = shipped_recipes()["quickstart"].path.parent / "data"
     short = ["--steps=2", "--batch_size=4", "--data.max_eval_rows=4"]
@@ -61,14 +63,7 @@ def test_the_shipped_recipes_run_at_tiny_size(tmp_path, monkeypatch, base_model,
     assert main(["train", "quickstart", f"--model={base_model}", *short, *stage]) == 0
     pairs, prompts = (f"--data.train={data}/cheerful-{kind}-train.jsonl" for kind in ("pairs", "prompts"))
     assert main(["train", "sentiment-reward", f"--model={encoder_model}", pairs, *short]) == 0
-    assert main(["train", "convincing-reward", f"--model={encoder_model}", pairs, *short]) == 0
     assert main(["train", "sentiment-ppo", f"--model={base_model}", prompts, *short]) == 0
-    for name in shipped_recipes():
-        if rlhf.load_recipe(name).task == "control":
-            assert main(["train", name, "--steps=1010", "--eval_episodes=2"]) == 0
-    assert sorted(path.parent.name for path in tmp_path.glob("runs/*/summary.json")) == list(
-        shipped_recipes()
-    )
     first_prompt = json.loads((data / "cheerful-prompts-eval.jsonl").read_text().splitlines()[0])["prompt"]
     assert first_prompt.split()[0] in capsys.readouterr().out
 

@@ -52,7 +52,7 @@ class Scale:
         step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.5)
         step = max(step, 1) if self._log else step
         places = step * np.arange(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
-        values = 10**places if self._log else places
+        values = 10.0**places if self._log else places
         return list(zip(self(values), map(_short, values), strict=True))
 
     def _mapped(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -66,7 +66,8 @@ class Chart:
     series: list[Series]
     marks: Sequence[tuple[float, str]] = ()
     """Upright lines, each with a word."""
-    caption: str = ""
+    may_be_log: bool = False
+    """Whether values that span powers of ten get a logarithmic axis."""
 
     @property
     def drawn(self) -> list[Series]:
@@ -82,7 +83,7 @@ class Chart:
         """The lines set the range, so that a wide band cannot flatten them."""
         values = np.concatenate([own.curve.y for own in self.drawn])
         low, high = values.min(), values.max()
-        if low > 0 and high > 300 * low:
+        if self.may_be_log and 0 < 100 * low < high:
             return Scale(low / 2, high * 2, BOTTOM, TOP, log=True)
         margin = (high - low) / 8
         return Scale(max(low - margin, 0) if low >= 0 else low - margin, high + margin, BOTTOM, TOP)

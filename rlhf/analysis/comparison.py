@@ -1,5 +1,7 @@
 """From runs to what can be said about their variants. docs/comparing.md describes the result."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +12,13 @@ import numpy as np
 
 from rlhf.analysis.curves import SCORES, Axis, Curve, Log
 from rlhf.analysis.statistics import interquartile_mean, interval, pair_tests
+from rlhf.recipe.paths import STAGE, shareable
 from rlhf.runs.folder import Run
 
 # The default threshold lies this far from the start toward where the best variant ends.
 THRESHOLD_SHARE = 0.8
-LEAST_KL = 0.01
+LEAST_KL = 0.1
+_FOLDERS = re.compile(r"(?<![\w/:.])(?:[A-Z]:)?(?:[/\\][^\s/\\]+)+[/\\]")
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,9 @@ class Comparison:
 
     @cached_property
     def equal_kl(self) -> float | None:
-        """The highest that every run with a reference has reached."""
-        reached = [float(curve.x.max()) for curve in map(self.against_kl, self._all_logs) if len(curve.x)]
-        return min(reached) if reached and min(reached) >= LEAST_KL else None
+        """The highest that every run has reached, of those that have a reference and have moved from it."""
+        reached = (float(curve.x.max()) for curve in map(self.against_kl, self._all_logs) if len(curve.x))
+        return min((kl for kl in reached if kl >= LEAST_KL), default=None)
 
     @cached_property
     def threshold(self) -> float | None:
@@ -89,10 +93,10 @@ class Comparison:
         }
 
     def result(self) -> dict[str, Any]:
-        # Its finished runs may be its luckiest, so a variant with a failure is not tested.
-        failed = {entry.variant for entry in self.entries if not entry.run.finished}
+        # Its other runs may be its luckiest, so a variant that lacks a seed's result is not tested.
+        seeds = Counter(entry.variant for entry in self.entries)
         tested = {
-            name: {variant: own for variant, own in by_variant.items() if variant not in failed}
+            name: {variant: own for variant, own in by_variant.items() if len(own) == seeds[variant]}
             for name, by_variant in self.measures.items()
         }
         return {
@@ -110,12 +114,24 @@ class Comparison:
     def _all_logs(self) -> list[Log]:
         return [log for own in self.logs.values() for log in own.values()]
 
-    def _yardstick(self, variant: str) -> dict[str, Any]:
-        """The keys that decide what a score means."""
-        scorer = "evaluation.judge" if self.metric == "judge" else "rewards"
-        starts = (scorer, "env_args", "max_episode_steps", "data.eval", "data.held_out", "data.max_eval_rows")
-        own = self.differences[variant].items()
-        return {key: value for key, value in own if key == "env" or key.startswith(starts)}
+    def _yardstick(self, variant: str) -> list[Any]:
+        """All that decides what a score means. Files and models count by their contents."""
+        keys = next((log.identity for log in self.logs[variant].values()), {})
+        scorer = keys.get("evaluation", {}).get("judge") if self.metric == "judge" else keys.get("rewards")
+        stages = [stage for name, stage in keys.get("stages", {}).items() if STAGE + name in str(scorer)]
+        data = keys.get("data", {})
+        rows = (
+            "eval",
+            "eval_split",
+            "max_eval_rows",
+            *(() if data.get("eval") else ("train", "held_out", "split_by")),
+        )
+        return [
+            scorer,
+            stages,
+            *map(data.get, rows),
+            *map(keys.get, ("env", "env_args", "max_episode_steps")),
+        ]
 
     def _final(self, log: Log) -> float | None:
         return log.run.summary["eval"]["after"][self.metric]
@@ -129,9 +145,12 @@ class Comparison:
     def _run_line(self, entry: Entry) -> dict[str, Any]:
         line = {"variant": entry.variant, "seed": entry.seed, "folder": str(entry.run.path)}
         if not entry.run.finished:
-            return line | {"status": "failed", "final": None, "error": entry.error or "It has not finished."}
+            error = _FOLDERS.sub("", entry.error or "It has not finished.")
+            return line | {"status": "failed", "final": None, "error": error}
         values = {name: own[entry.variant].get(entry.seed) for name, own in self.measures.items()}
-        return line | {"status": "finished", **values, "alarms": entry.run.summary.get("alarms", [])}
+        summary = entry.run.summary
+        steps = {"steps": summary["steps"], "kept_step": summary.get("kept_step", summary["steps"])}
+        return line | {"status": "finished", **values, **steps, "alarms": summary.get("alarms", [])}
 
     def _variant_line(self, variant: str) -> dict[str, Any]:
         logs = list(self.logs[variant].values())
@@ -139,7 +158,7 @@ class Comparison:
         finals = [log.run.summary["eval"]["after"].get("reference_kl") for log in logs]
         return {
             "variant": variant,
-            "keys": self.differences[variant],
+            "keys": shareable(self.differences[variant]),
             "seeds": sum(entry.variant == variant for entry in self.entries),
             "finished": len(logs),
             **{name: interval(list(own[variant].values())) for name, own in self.measures.items()},

@@ -9,7 +9,7 @@ from rlhf.analysis import comparison_tables
 from rlhf.analysis.charts import Chart, Series
 from rlhf.analysis.comparison import Comparison
 from rlhf.analysis.curves import MOST_POINTS, SAMPLES, SCORES, Axis, Curve, Log
-from rlhf.analysis.pages import DIAGNOSTICS, render
+from rlhf.analysis.pages import DIAGNOSTICS, SPAN_POWERS_OF_TEN, render
 from rlhf.analysis.run_page import held_out_samples
 from rlhf.analysis.statistics import half_width
 
@@ -36,7 +36,10 @@ def comparison_page(name: str, comparison: Comparison, result: dict[str, Any]) -
         tables=comparison_tables,
         differences=comparison.differences,
         progress=progress,
-        diagnostics=[Chart(title, samples, training(key)) for key, title in DIAGNOSTICS.items()],
+        diagnostics=[
+            Chart(title, samples, training(key), (), key in SPAN_POWERS_OF_TEN)
+            for key, title in DIAGNOSTICS.items()
+        ],
         held_out=_samples(comparison),
     )
 

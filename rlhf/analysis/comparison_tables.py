@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhf.analysis.curves import SAMPLES, SCORES
 from rlhf.analysis.wording import Table, listed, with_interval
+from rlhf.recipe.paths import shareable
 
 Result = Mapping[str, Any]
 
@@ -19,7 +20,7 @@ def difference_table(differences: Mapping[str, Mapping[str, Any]]) -> Table:
 
     return [["variant", "its keys, where variants differ"]] + [
         [variant, ", ".join(f"{key}={shown(value)}" for key, value in keys.items()) or "none"]
-        for variant, keys in differences.items()
+        for variant, keys in zip(differences, map(shareable, differences.values()), strict=True)
     ]
 
 
@@ -107,8 +108,10 @@ def variance_table(points: list[dict[str, Any]]) -> Table:
         own, raw = point["estimators"][name]["variance"], next(iter(point["estimators"].values()))["variance"]
         return f"{own / raw:.2g}" if raw else ""
 
-    return [["gradient variance", *(f"at step {point['step']:,}" for point in points)]] + [
-        [name, *(cell(point, name) for point in points)] for name in points[0]["estimators"]
+    return [
+        ["gradient variance", *(f"at step {point['step']:,}" for point in points)],
+        *([name, *(cell(point, name) for point in points)] for name in points[0]["estimators"]),
+        ["(actions in an episode)", *(f"{point['length']:.0f}" for point in points)],
     ]
 
 
@@ -146,6 +149,13 @@ def _untested(result: Result) -> list[str]:
     if set(combinations(whole, 2)) - tested:
         advice = " Give them one evaluation.judge." * (result["metric"] == "reward")
         found.append(f"Variants that are scored in different ways are not ranked against each other.{advice}")
+    samples = [own["spent"]["samples"] for own in result["variants"] if own["spent"]]
+    if samples and max(samples) > 1.2 * min(samples):
+        found.append(
+            f"The variants did not use equal samples: from {min(samples):,.0f} to {max(samples):,.0f}."
+        )
+    if early := sum(run.get("kept_step") != run.get("steps") for run in result["runs"]):
+        found.append(f"In {early} runs the final model is an earlier one, which the judge scored highest.")
     return found
 
 

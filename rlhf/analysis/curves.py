@@ -8,8 +8,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rlhf.runs.folder import Run
 
 Axis = Literal["samples", "seconds"]
-SCORES = {"policy": "reward", "control": "return", "reward": "accuracy"}
-SAMPLES = {"policy": "completions", "control": "environment steps", "reward": "pairs"}
+SCORES = {"policy": "reward", "control": "return", "reward": "accuracy", "sft": "accuracy", "dpo": "accuracy"}
+SAMPLES = {
+    "policy": "completions",
+    "control": "environment steps",
+    "reward": "pairs",
+    "sft": "examples",
+    "dpo": "pairs",
+}
 MOST_POINTS = 150
 
 

@@ -15,10 +15,12 @@ SCORERS = ("reward", "judge")
 
 
 def summarise(before: Side | None, after: Side, passing: float | None) -> dict[str, Any]:
-    """A reply passes at a reward of `passing`. By default it passes a reward that is always 0 or 1."""
+    """A reply passes at a reward of `passing`. By default, pass@k is for each score of 0 or 1."""
     sides = {name: side for name, side in (("before", before), ("after", after)) if side is not None}
-    key, mark = ("reward", passing) if passing is not None else (_binary_reward(list(sides.values())), 1)
-    by_prompt = {name: _by_prompt(side, key, mark) for name, side in sides.items()}
+    marks = (
+        dict.fromkeys(_binary_scores(list(sides.values())), 1.0) if passing is None else {"reward": passing}
+    )
+    by_prompt = {name: _by_prompt(side, marks) for name, side in sides.items()}
     found: dict[str, Any] = {name: _intervals(figures) for name, figures in by_prompt.items()}
     if before is None:
         return found
@@ -49,10 +51,15 @@ def pass_at(passed: np.ndarray, k: int) -> np.ndarray:
 
 def best_of_n(rewards: np.ndarray, values: np.ndarray, n: int) -> np.ndarray:
     """[prompts] The value of the best-rewarded of n samples, over all draws of n (Nakano et al. 2021)."""
-    samples = rewards.shape[1]
-    ranked = np.take_along_axis(values, np.argsort(rewards, axis=1, kind="stable"), axis=1)
-    picked = ranked @ (comb(np.arange(samples), n - 1) / comb(samples, n))
-    return np.where(np.isnan(rewards).any(axis=1), np.nan, picked)
+    picked = np.full(len(rewards), np.nan)
+    for row, is_scored in enumerate(~np.isnan(rewards + values)):
+        if count := int(is_scored.sum()):
+            ranked, drawn = (
+                values[row, is_scored][rewards[row, is_scored].argsort(kind="stable")],
+                min(n, count),
+            )
+            picked[row] = ranked @ comb(np.arange(count), drawn - 1) / comb(count, drawn)
+    return picked
 
 
 def best_of_n_curve(side: Side) -> list[dict[str, Any]]:
@@ -70,21 +77,21 @@ def diversity(replies: list[list[int]]) -> float:
     return len(set(pairs)) / len(pairs) if pairs else math.nan
 
 
-def _by_prompt(side: Side, passed_by: str | None, mark: float) -> dict[str, np.ndarray]:
+def _by_prompt(side: Side, marks: dict[str, float]) -> dict[str, np.ndarray]:
     figures = {name: _row_means(cells) for name, cells in side.items()}
-    if passed_by in side:
-        rewards = side[passed_by]
-        for k in _doublings(rewards.shape[1]):
-            figures[f"pass@{k}"] = np.where(np.isnan(figures[passed_by]), np.nan, pass_at(rewards >= mark, k))
+    for name in filter(side.__contains__, marks):
+        for k in _doublings(side[name].shape[1]):
+            label = f"pass@{k}" if name == "reward" else f"pass@{k} by {name}"
+            figures[label] = np.where(np.isnan(figures[name]), np.nan, pass_at(side[name] >= marks[name], k))
     return figures
 
 
-def _binary_reward(sides: list[Side]) -> str | None:
+def _binary_scores(sides: list[Side]) -> list[str]:
     def is_binary(name: str) -> bool:
         cells = np.concatenate([side[name] for side in sides])
         return bool(np.isin(known := cells[~np.isnan(cells)], (0, 1)).all()) and len(known) > 0
 
-    return next((name for name in sides[0] if name.startswith(SCORERS) and is_binary(name)), None)
+    return [name for name in sides[0] if name.startswith(SCORERS) and is_binary(name)]
 
 
 def _intervals(figures: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def _verdicts(result: dict[str, Any]) -> list[str]:
     found = []
     for key in result.get("win_rate", {}):
         change = ("better than", "worse than", "not shown to differ from")[_direction(result["change"][key])]
-        sentence = f"By the {key}, it is {change} the starting model"
+        sentence = f"By the {key}, it is {change} {result.get('against', 'the starting model')}"
         if result["samples"] > 1 and (lead := result.get("lead_over_best_of_n", {}).get(key)):
             place = ("ahead of", "behind", "not shown to differ from")[_direction(lead)]
             sentence += f", and {place} that model's best of {result['samples']}"
@@ -68,7 +68,7 @@ def _verdicts(result: dict[str, Any]) -> list[str]:
         found.append("Nothing was scored. Name a reward with --rewards.0.model or --rewards.0.function.")
     elif "judge" not in result["after"]:
         found.append("A reward can be gamed. For a second opinion, add --evaluation.judge.model.")
-    if "reward" in result["after"] and "pass@1" not in result["after"]:
+    if "reward" in result["after"] and not any(key.startswith("pass@") for key in result["after"]):
         found.append("pass@k needs a reward that is 0 or 1, or the reward that passes as --passing.")
     return found
 

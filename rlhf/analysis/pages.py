@@ -24,6 +24,7 @@ DIAGNOSTICS = {
     "critic_loss": "Critic's loss",
     "grad_norm": "Gradient norm",
 }
+SPAN_POWERS_OF_TEN = {"reference_kl_coefficient", "trust_region_kl", "trust_region_coefficient", "grad_norm"}
 
 
 def render(template: str, **values: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.analysis.charts import Chart, Series
 from rlhf.analysis.curves import SAMPLES, Axis, Log
-from rlhf.analysis.pages import DIAGNOSTICS, render
+from rlhf.analysis.pages import DIAGNOSTICS, SPAN_POWERS_OF_TEN, render
 from rlhf.runs.folder import Run
 from rlhf.runs.tables import headline_rows, remarks
 
@@ -26,8 +26,8 @@ def run_page(run: Run, summary: dict[str, Any] | None) -> str:
         "remarks": remarks(summary) if summary else [],
         "progress": _progress(log, marks),
         "diagnostics": [
-            Chart(title, SAMPLES[log.task], [_training(log, key)], marks)
-            for key, title in (DIAGNOSTICS | ({"loss": "Loss"} if log.task == "reward" else {})).items()
+            Chart(title, SAMPLES[log.task], [_training(log, key)], marks, key in SPAN_POWERS_OF_TEN)
+            for key, title in (DIAGNOSTICS | ({"loss": "Loss"} if log.score == "accuracy" else {})).items()
         ],
     }
     if summary and "mistakes" in summary:
@@ -35,14 +35,15 @@ def run_page(run: Run, summary: dict[str, Any] | None) -> str:
     if evaluated.exists():
         from rlhf.analysis.evaluation_tables import evaluation_tables
 
-        values["evaluation"] = evaluation_tables(json.loads(evaluated.read_bytes()))
+        result = json.loads(evaluated.read_bytes())
+        values |= {"evaluation": evaluation_tables(result), "evaluated_with": result["keys"]}
     return render(
         "run.html", **values, held_out=held_out_samples(run, summary or {}), training=_trained_on(run)
     )
 
 
 def _marks(log: Log, summary: dict[str, Any]) -> list[tuple[float, str]]:
-    steps = [(alarm["step"], f"alarm: {alarm['kind']}") for alarm in summary.get("alarms", [])]
+    steps = [(step, "alarm") for step in sorted({alarm["step"] for alarm in summary.get("alarms", [])})]
     if summary.get("kept_step", summary.get("steps")) != summary.get("steps"):
         steps.insert(0, (summary["kept_step"], "kept"))
     return [(log.at(step, "samples"), word) for step, word in steps]
@@ -91,7 +92,7 @@ def held_out_samples(run: Run, summary: dict[str, Any]) -> dict[str, list[Sample
     kept = summary.get("kept_step", last)
     columns = {"before": found.get(("eval", 0))}
     if summary:
-        columns["after" if kept == last else f"after: step {kept:,}, kept"] = found.get(("eval", last))
+        columns["after" if kept == last else f"kept, step {kept:,}"] = found.get(("eval", last))
     if kept != last or not summary:
         columns[f"step {last:,}"] = found.get(("checkup", last))
     return {heading: samples for heading, samples in columns.items() if samples}

@@ -1,5 +1,6 @@
 """Intervals and tests over independent results, such as seeds or prompts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any, TypedDict
@@ -61,7 +62,12 @@ def pair_tests(
     from statsmodels.stats.multitest import multipletests
 
     tests: list[dict[str, Any]] = [
-        {"measure": measure, "first": first, "second": second} | _test(by_variant[first], by_variant[second])
+        {"measure": measure, "first": first, "second": second}
+        | _test(
+            by_variant[first],
+            by_variant[second],
+            _grain([value for own in by_variant.values() for value in own.values()]),
+        )
         for measure, by_variant in results.items()
         for first, second in combinations([name for name, own in by_variant.items() if len(own) > 1], 2)
         if yardsticks is None or yardsticks[first] == yardsticks[second]
@@ -73,18 +79,31 @@ def pair_tests(
     return tests
 
 
-def _test(first: BySeed, second: BySeed) -> dict[str, Any]:
-    """Paired if both have the same seeds, and Welch's test if not."""
+def _test(first: BySeed, second: BySeed, grain: float) -> dict[str, Any]:
+    """Paired if both have the same seeds, and Welch's test if not.
+
+    Scores such as a pass rate come in steps of `grain`, so a few seeds can agree exactly by chance. No spread
+    is taken to be less than that of rounding to those steps.
+    """
     paired = first.keys() == second.keys()
     ours, theirs = (np.array([side[seed] for seed in sorted(side)]) for side in (first, second))
     difference = float(ours.mean() - theirs.mean())
-    spread = np.ptp(ours - theirs) if paired else np.ptp(ours) + np.ptp(theirs)
-    rounding = 1e-9 * np.abs([*ours, *theirs]).max()
-    if spread <= rounding:  # As when both have reached a task's ceiling.
-        p = float(abs(difference) <= rounding)
+    if grain == 0:  # As when all have reached a task's ceiling.
+        p = 1.0
     elif paired:
-        p = stats.ttest_rel(ours, theirs).pvalue
+        leads = ours - theirs
+        spread = max(leads.std(ddof=1), min(grain, _grain(leads) or grain) / math.sqrt(6))
+        p = 2 * stats.t.sf(abs(difference) / spread * math.sqrt(len(leads)), len(leads) - 1)
     else:
-        sides = [(side.mean(), side.std(ddof=1), len(side)) for side in (ours, theirs)]
+        sides = [
+            (own.mean(), max(own.std(ddof=1), grain / math.sqrt(12)), len(own)) for own in (ours, theirs)
+        ]
         p = stats.ttest_ind_from_stats(*sides[0], *sides[1], equal_var=False).pvalue
     return {"difference": difference, "paired": paired, "p": float(p)}
+
+
+def _grain(values: ArrayLike) -> float:
+    """The smallest real gap between two of them, or 0."""
+    gaps = np.diff(np.sort(values))
+    real = gaps[gaps > 1e-9 * np.abs(values).max()]
+    return float(real.min()) if len(real) else 0.0

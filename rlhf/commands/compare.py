@@ -1,7 +1,8 @@
 """`rlhf compare`"""
 
-import re
 from typing import Any
+
+import yaml
 
 from rlhf.comparing import compare
 from rlhf.errors import RunFailed, UserError
@@ -44,12 +45,13 @@ def _parse_sweeps(sweeps: list[str]) -> dict[str, list[Any]]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are not within a list or a mapping."""
-    values, depth = [""], 0
-    for part in re.split(r"([][{},])", text):
-        depth += (part in ("[", "{")) - (part in ("]", "}"))
-        if part == "," and depth == 0:
-            values.append("")
-        else:
-            values[-1] += part
-    return [value.strip() for value in values if value.strip()]
+    """As the items of a YAML list, so that a value may be a list or a mapping."""
+    source = f"[{text}]"
+    try:
+        items = yaml.compose(source, yaml.SafeLoader).value
+    except yaml.YAMLError:
+        return []
+    return [
+        item.value if isinstance(item.value, str) else source[item.start_mark.index : item.end_mark.index]
+        for item in items
+    ]

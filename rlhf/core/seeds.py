@@ -12,3 +12,4 @@ class Purpose(IntEnum):
     GROUP_SPLITS = 6
     PROBES = 7
     COMPARING_MODELS = 8
+    CONFIRMING = 9

@@ -24,7 +24,11 @@ class BestWeights:
         if loss <= self.loss:
             self.loss, self.step, self.waits = loss, step, not is_last
             self._copy = self.weights.snapshot() if self.waits else {}
-        elif is_last and self.waits:
+        elif is_last:
+            self.put_back()
+
+    def put_back(self) -> None:
+        if self.waits:
             self.weights.restore(self._copy)
             self._copy, self.waits = {}, False
 

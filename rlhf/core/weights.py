@@ -110,7 +110,7 @@ class Weights:
     @torch.no_grad()
     def follow_masters(self) -> None:
         for parameter in self.learning.values():
-            if parameter.dtype != torch.float32:
+            if parameter.data_ptr() != self._masters[parameter].data_ptr():
                 parameter.copy_(self._masters[parameter])
 
     def in_full_precision(self, parameter: Tensor) -> Tensor:

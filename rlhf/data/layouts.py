@@ -5,6 +5,8 @@ from rlhf.data.prompts import completed, given_prompt, is_transcript, optional_p
 from rlhf.data.record import Record
 from rlhf.data.rows import Message, Prompt, PromptRow, Reply, ReplyRow, as_messages
 
+REPLY_COLUMNS = ("completion", "response", "output", "answer")
+
 
 def prompt_row(record: Record) -> PromptRow:
     text = given_prompt(record)
@@ -36,6 +38,32 @@ def scored_row(record: Record) -> ReplyRow:
         return _judged(record, given_prompt(record), judgement)
     completion = _as_reply(as_messages(record.text_or_messages("completion"), "assistant"))
     return ReplyRow(optional_prompt(record, given_prompt(record)), [completion], record.where)
+
+
+def example_rows(record: Record) -> list[ReplyRow]:
+    """Replies to learn, each with its prompt. A dialogue gives each assistant turn, the last first."""
+    given = given_prompt(record)
+    if (judgement := find_judgement(record)) is not None:
+        row = _judged(record, given, judgement)
+        prompt, reply = row.prompt, row.replies[row.ranks.index(min(row.ranks))]
+    elif isinstance(given, list) and given[-1]["role"] == "assistant":
+        turns = as_messages(completed(given, record))
+        return [
+            ReplyRow(turns[:at], [_as_reply([turns[at]])], record.where)
+            for at in reversed(range(1, len(turns)))
+            if turns[at]["role"] == "assistant"
+        ]
+    elif name := record.first_of(*REPLY_COLUMNS):
+        reply = _as_reply(as_messages(record.text_or_messages(name), "assistant"))
+        prompt = optional_prompt(record, given)
+    elif given is None and record.first_of("text"):
+        prompt, reply = "", record.text_or_messages("text")
+    else:
+        raise record.lacks("completion")
+    last = as_messages(reply, "assistant")
+    if len(last) > 1:  # The turns between are not all the model's to write.
+        prompt, reply = as_messages(prompt) + last[:-1], _as_reply(last[-1:])
+    return [ReplyRow(prompt, [reply], record.where)]
 
 
 def _judged(record: Record, given: Prompt | None, judgement: Judgement) -> ReplyRow:

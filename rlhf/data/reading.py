@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from rlhf.data.layouts import judged_row, prompt_row
+from rlhf.data.layouts import example_rows, judged_row, prompt_row
 from rlhf.data.record import Record
-from rlhf.data.rows import Pair, PromptRow, ReplyRow
+from rlhf.data.rows import Pair, PromptRow, ReplyRow, text_of
 from rlhf.data.sources import TRAIN_SPLITS, read_records
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
@@ -29,6 +29,14 @@ def usable_prompts(record: Record, tally: Tally) -> list[PromptRow]:
     if not row.prompt:
         tally.drop("have an empty prompt", row.where)
     return [row] if row.prompt else []
+
+
+def usable_examples(record: Record, tally: Tally) -> list[ReplyRow]:
+    tally.seen += 1
+    rows = [row for row in example_rows(record) if text_of(row.replies[0]).strip()]
+    if not rows:
+        tally.drop("have no reply to learn", record.where)
+    return rows
 
 
 def usable_pairs(record: Record, tally: Tally, keep_ties: bool) -> list[Pair]:

@@ -10,16 +10,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rlhf.data.reading import records, usable_pairs, usable_prompts
+from rlhf.data.reading import records, usable_examples, usable_pairs, usable_prompts
 from rlhf.data.record import Record
-from rlhf.data.rows import Pair, PromptRow, as_messages
+from rlhf.data.rows import Pair, PromptRow, ReplyRow, as_messages
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings, PairDataSettings
 from rlhf.terminal import note
 
-Row = TypeVar("Row", PromptRow, Pair)
+Row = TypeVar("Row", PromptRow, Pair, ReplyRow)
 Usable = Callable[[Record, Tally], list[Row]]
 
 # Below these, setting rows aside would cost more than it could tell.
@@ -52,6 +52,17 @@ def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
         return read_prompts(settings)
     held = _read(records(settings.eval, settings, settings.eval_split, EVAL_SPLITS), usable_prompts)[0]
     return _finish(settings, [], [], held)
+
+
+def read_examples(settings: DataSettings) -> Splits[ReplyRow]:
+    train, _, held = _hold_out(settings, usable_examples)
+    return _finish(settings, train, [], held)
+
+
+def read_decided_pairs(settings: DataSettings) -> Splits[Pair]:
+    """Without ties, and with none set aside for validation."""
+    train, _, held = _hold_out(settings, partial(usable_pairs, keep_ties=False))
+    return _finish(settings, train, [], held)
 
 
 def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
@@ -140,16 +151,16 @@ def _report_overlap(rows: list[Row], name: str, others: Iterable[Row]) -> int:
     return len(overlap)
 
 
-def _marks(row: PromptRow | Pair) -> Iterator[tuple[str, ...]]:
-    for text in row.replies if isinstance(row, Pair) and not row.prompt else [row.prompt]:
+def _marks(row: PromptRow | Pair | ReplyRow) -> Iterator[tuple[str, ...]]:
+    for text in row.replies if not (isinstance(row, PromptRow) or row.prompt) else [row.prompt]:
         yield tuple(turn["content"] for turn in as_messages(text))
 
 
-def _split_key(record: Record, row: PromptRow | Pair, column: str | None) -> Any:
+def _split_key(record: Record, row: PromptRow | Pair | ReplyRow, column: str | None) -> Any:
     """The prompt or, without one, the replies."""
     if column is not None:
         return str(record.named(column, "data.split_by"))
-    return row.replies if isinstance(row, Pair) and not row.prompt else as_messages(row.prompt)
+    return row.replies if not (isinstance(row, PromptRow) or row.prompt) else as_messages(row.prompt)
 
 
 def _lot(key: Any) -> float:

@@ -34,6 +34,7 @@ def plan_arms(
         raise UserError(f"That makes {count:,} variants, and the limit is {MOST_ARMS}.")
 
     arms: dict[str, Recipe] = {}
+    set_their_length = set()
     for choice in product(*axes):
         label = ", ".join(name for name, _ in choice) or _plain_name(base)
         changes: Changes = {}
@@ -42,9 +43,9 @@ def plan_arms(
         if label in arms:
             raise UserError(f"The variant {label} is given twice.")
         arms[label] = _arm(source, overrides, changes, label, base)
-    if not any("steps" in own or "epochs" in own for axis in axes for _, own in axis):
-        arms = _at_equal_samples(arms, base)
-    return arms
+        if changes.keys() & {"steps", "epochs"}:
+            set_their_length.add(label)
+    return arms | _at_equal_samples({label: arms[label] for label in arms.keys() - set_their_length}, base)
 
 
 def folder_name(label: str) -> str:

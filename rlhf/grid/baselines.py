@@ -1,5 +1,6 @@
 """What a comparison measures beside its runs: each estimator's gradient variance, and best-of-n sampling."""
 
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from rlhf import jobs
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from rlhf.core.advantages import Estimator
 
 # By task: the shares of a run at which the variance is measured, and the rollouts at each.
-MEASURED_AT = {"control": (0.1, 0.25, 0.5), "policy": (0.25,)}
+MEASURED_AT = {"control": (0.02, 0.05, 0.1, 0.25), "policy": (0.25,)}
 ROLLOUTS = {"control": 64, "policy": 8}
 RAW, LEAVE_ONE_OUT, STANDARDISED = "raw returns", "leave-one-out (RLOO)", "standardised (GRPO), rescaled"
 
@@ -39,7 +40,10 @@ def gradient_variance(recipe: PolicyRecipe | OnPolicyRecipe, rollouts: int) -> l
             # Its advantages have no unit, so they are brought to the size of leave-one-out's.
             factor = noises[LEAVE_ONE_OUT].scale / scale
             found[STANDARDISED] = {key: value * factor for key, value in found[STANDARDISED].items()}
-        points.append({"step": trainer.steps_done, "rollouts": rollouts, "estimators": found})
+        length = fmean(float(probe.action_mask.sum()) / len(probe) for probe in probes)
+        points.append(
+            {"step": trainer.steps_done, "length": length, "rollouts": rollouts, "estimators": found}
+        )
     return points
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from rlhf.grid.pool import Slot
-from rlhf.recipe.schema import PolicyRecipe, Recipe, RewardRecipe
+from rlhf.recipe.schema import LanguageRecipe, Recipe
 
 # For the estimate of memory, before any data is tokenised.
 USUAL_TOKENS = 1024
@@ -15,7 +15,7 @@ def plan_slots(recipes: Sequence[Recipe], runs: int, jobs: int | None) -> list[S
     import torch
 
     cores, each = torch.get_num_threads(), recipes[0].processes or 1
-    models = [recipe for recipe in recipes if isinstance(recipe, PolicyRecipe | RewardRecipe)]
+    models = [recipe for recipe in recipes if isinstance(recipe, LanguageRecipe)]
     gpus = _visible_gpus(torch.cuda.device_count()) if models else []
     if jobs is None:
         threads = max(getattr(recipe, "threads", 1) for recipe in recipes)
@@ -33,7 +33,7 @@ def _visible_gpus(count: int) -> list[str]:
     return (named.split(",") if named else list(map(str, range(count))))[:count]
 
 
-def _fit_in_memory(recipes: Sequence[PolicyRecipe | RewardRecipe]) -> int:
+def _fit_in_memory(recipes: Sequence[LanguageRecipe]) -> int:
     import psutil
 
     need = 2**29

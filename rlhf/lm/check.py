@@ -1,10 +1,8 @@
 """The start-up check: a shortcut is used only where it gives the model's own numbers, in fp32."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlhf.core.budget import Budget
 from rlhf.errors import UserError
@@ -12,10 +10,10 @@ from rlhf.lm.language_model import Episodes, LanguageModel
 from rlhf.lm.packing import Ids
 from rlhf.lm.replies import random_streams
 from rlhf.lm.sampler import DecodeLoop
+from rlhf.lm.shortcuts import mismatch
 from rlhf.lm.trunk import Trunk
 from rlhf.terminal import note
 
-TOLERANCE = 1e-3
 # Families that tell attention about their sliding window, each with a test past the window's length.
 TESTED_WINDOWS = {"gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
@@ -68,26 +66,11 @@ def _decode_mismatch(model: LanguageModel, probes: list[Ids]) -> str | None:
         uniforms = random_streams([0], range(len(probes)), _DECODED)
         replies = DecodeLoop(model, [], Budget(512)).sample(probes, uniforms, keep_states=True)
     except Exception as error:
-        return _failure(error)
+        return f"it raised {type(error).__name__}"
     states, _ = model(Episodes(probes, replies.ids))
     kept = replies.states
     assert kept is not None
     return mismatch(lambda: kept.flatten(0, 1), states)
-
-
-def mismatch(shortcut: Callable[[], Tensor], expected: Tensor) -> str | None:
-    """Why `shortcut` does not give `expected` [rows, size], if it does not."""
-    try:
-        error = shortcut() - expected
-    except Exception as failure:  # Any model that the shortcut does not suit may fail in its own way.
-        return _failure(failure)
-    # Rows can share a large constant part, which would hide an error in the part that varies.
-    spread = expected - expected.mean(dim=0)
-    return None if error.norm() <= TOLERANCE * spread.norm() else "its numbers differ"
-
-
-def _failure(error: Exception) -> str:
-    return f"it raised {type(error).__name__}"
 
 
 def _changes_with_length(config: Any, longest: int) -> str | None:

@@ -13,8 +13,8 @@ from rlhf.data.rows import Completion, PromptRow, Score
 from rlhf.lm.language_model import Episodes, LanguageModel, spread
 from rlhf.lm.packing import Ids, common_length
 from rlhf.lm.policy import TokenPolicy
-from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import Replies, Sampler, random_streams
+from rlhf.lm.stops import StopStrings
 from rlhf.lm.trunk import Trunk
 from rlhf.recipe.schema import GenerationSettings
 
@@ -32,7 +32,7 @@ class Collector:
     policy: TokenPolicy
     reference: LanguageModel | None
     sampler: Sampler
-    renderer: Renderer
+    stops: StopStrings
     reward: Callable[[list[Completion]], list[Score]]
     settings: GenerationSettings
     agrees: bool
@@ -51,7 +51,7 @@ class Collector:
             places, replies, values = _shared_by_length(prompt_costs, replies, values)
         prompts = [batch[place] for place in places]
         prompt_ids = [prompt.ids for prompt in prompts]
-        texts = map(self.renderer.decode_reply, prompt_ids, replies.without_stops)
+        replies, texts = self.stops.finish(prompt_ids, replies)
         rows = [prompt.row for prompt in prompts]
         completions = list(map(Completion, rows, texts, replies.ids, replies.finished))
         scores = self.reward(completions)

@@ -14,6 +14,7 @@ from rlhf.lm.packing import Ids
 from rlhf.lm.placement import Placement
 from rlhf.lm.replies import Replies
 from rlhf.lm.sampler import build_sampler
+from rlhf.lm.stops import StopStrings
 
 
 @dataclass
@@ -24,9 +25,11 @@ class GatheringSampler:
     placement: Placement
     stop_ids: Sequence[int]
     budget: Budget
+    stops: StopStrings
 
     def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Replies:
         with self.skeleton.filled(
             partial(gathered, dtype=self.placement.dtype), self.placement.device
         ) as model:
-            return build_sampler(model, self.stop_ids, self.budget).sample(prompts, uniforms, keep_states)
+            sampler = build_sampler(model, self.stop_ids, self.budget, self.stops)
+            return sampler.sample(prompts, uniforms, keep_states)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.lm.packing import Ids, group_by_length
 
@@ -14,16 +15,10 @@ PADDING_SLACK = 64
 
 def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device, left: bool = False) -> dict[str, Tensor]:
     """`input_ids` and `attention_mask`, both [batch, longest]. The mask comes from lengths, not from ids."""
-    longest = max(map(len, sequences))
-
-    def fill(row: Ids, filler: int) -> Ids:
-        padding = [filler] * (longest - len(row))
-        return padding + row if left else row + padding
-
-    return {
-        "input_ids": torch.tensor([fill(ids, pad_id) for ids in sequences], device=device),
-        "attention_mask": torch.tensor([fill([1] * len(ids), 0) for ids in sequences], device=device),
-    }
+    rows, side = [torch.tensor(ids) for ids in sequences], "left" if left else "right"
+    ids = pad_sequence(rows, batch_first=True, padding_value=pad_id, padding_side=side)
+    mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
 
 
 def run_padded(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,13 +29,30 @@ def prepacked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable
 def prepacked_layers(module: nn.Module, rows: int) -> Iterator[None]:
     """Within this block, the linear layers of `module` use prepacked copies of their weights."""
     layers = [layer for layer in module.modules() if type(layer) in (nn.Linear, Conv1D)]
+    adapted = [layer for layer in module.modules() if _is_plain_lora(layer)]
     try:
         for layer in layers:
             weight, bias = layer.get_parameter("weight"), layer._parameters["bias"]
             vars(layer)["forward"] = prepacked_linear(
                 weight.T if type(layer) is Conv1D else weight, bias, rows
             )
+        for layer in adapted:
+            vars(layer)["forward"] = _lean_lora(layer)
         yield
     finally:
-        for layer in layers:
+        for layer in layers + adapted:
             vars(layer).pop("forward", None)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    is_lora = type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
+    return (
+        is_lora and list(layer.lora_A) == ["default"] and not (layer.lora_variant or layer.disable_adapters)
+    )
+
+
+def _lean_lora(layer: Any) -> Callable[[Tensor], Tensor]:
+    """peft's sum. With few rows, its bookkeeping would take longer than its products."""
+    base, down, up = (part.forward for part in (layer.base_layer, layer.lora_A.default, layer.lora_B.default))
+    scale = layer.scaling["default"]
+    return lambda states: base(states).add_(up(down(states)), alpha=scale)

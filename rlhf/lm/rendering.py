@@ -51,13 +51,10 @@ class Renderer:
 
     def prompt(self, prompt: Prompt, limit: int) -> Fitted | None:
         """The ids from which a reply is sampled. None if they cannot fit `limit`."""
-        return self._fit(prompt, [None], limit)
+        return self.replies(prompt, [None], limit)
 
-    def replies(self, prompt: Prompt, replies: Sequence[Reply], limit: int) -> Fitted | None:
-        """The ids of the prompt with each reply. All keep the same turns, and no reply is cut."""
-        return self._fit(prompt, replies, limit)
-
-    def _fit(self, prompt: Prompt, replies: Sequence[Reply | None], limit: int) -> Fitted | None:
+    def replies(self, prompt: Prompt, replies: Sequence[Reply | None], limit: int) -> Fitted | None:
+        """The prompt's ids with each reply or, for None, alone. All keep the same turns, and none is cut."""
         for kept in _without_old_turns(prompt):
             are_strings = not any(isinstance(text, list) for text in (kept, *replies))
             render: Callable[..., Ids] = self._render_strings if are_strings else self._render
@@ -68,9 +65,7 @@ class Renderer:
 
     def decode_reply(self, prompt_ids: Ids, reply_ids: Ids) -> str:
         """The text as written, special tokens included."""
-        return (
-            self._decode(reply_ids) if self.has_template else self._continuation(prompt_ids[-4:], reply_ids)
-        )
+        return self.decode(reply_ids) if self.has_template else self._continuation(prompt_ids[-4:], reply_ids)
 
     def pieces(self, prompt_ids: Ids, reply_ids: Ids) -> list[str]:
         """Each token's text. A character that takes several tokens goes to the last of them."""
@@ -84,10 +79,10 @@ class Renderer:
 
     def _continuation(self, context: Ids, ids: Ids) -> str:
         """Decoded alone, `ids` would lose a leading space under many tokenizers."""
-        before, whole = self._decode(context), self._decode(context + ids)
-        return whole[len(before) :] if whole.startswith(before) else self._decode(ids)
+        before, whole = self.decode(context), self.decode(context + ids)
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
 
-    def _decode(self, ids: Ids) -> str:
+    def decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def stop_ids(self, model: Any) -> list[int]:

@@ -18,10 +18,16 @@ from rlhf.lm.plain_sampler import PlainSampler
 from rlhf.lm.prepacked import prepacked_layers, prepacked_linear
 from rlhf.lm.replies import Replies, Sampler, draw
 from rlhf.lm.sizes import decode_waves
+from rlhf.lm.stops import StopStrings
 
 
-def build_sampler(model: LanguageModel, stop_ids: Sequence[int], budget: Budget) -> Sampler:
-    return (DecodeLoop if model.owns_decode_loop else PlainSampler)(model, stop_ids, budget)
+def build_sampler(
+    model: LanguageModel, stop_ids: Sequence[int], budget: Budget, stops: StopStrings | None = None
+) -> Sampler:
+    """The decode loop retires a row at its stop string. Only `stops.finish` cuts replies exactly."""
+    if model.owns_decode_loop:
+        return DecodeLoop(model, stop_ids, budget, stops if stops and stops.strings else None)
+    return PlainSampler(model, stop_ids, budget)
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,10 @@ PACES = {"cpu": Pace(1, 0, 1, None), "cuda": Pace(16, 0.25, 256, record_graph)}
 class DecodeLoop:
     """Prefills each distinct prefix once, retires finished rows, and keeps what the passes already know."""
 
-    def __init__(self, model: LanguageModel, stop_ids: Sequence[int], budget: Budget) -> None:
-        self.model, self.stop_ids, self.budget = model, stop_ids, budget
+    def __init__(
+        self, model: LanguageModel, stop_ids: Sequence[int], budget: Budget, stops: StopStrings | None = None
+    ) -> None:
+        self.model, self.stop_ids, self.budget, self._stops = model, stop_ids, budget, stops
         self._pace = PACES[model.trunk.device.type]
         self._replayer = Replayer(self._pace.record)
 
@@ -99,7 +107,13 @@ class DecodeLoop:
                 if all_states is not None:
                     all_states[live, step] = states
                 finished |= (tokens[:, None] == stop_ids).any(dim=1)
-                known_finished = int(finished.sum()) if (step + 1) % pace.look_every == 0 else 0
+                looks = (step + 1) % pace.look_every == 0
+                if looks and self._stops:
+                    written = all_tokens[live, : step + 1].tolist()
+                    finished |= finished.new_tensor(
+                        [self._stops.is_in_tail(ids, pace.look_every) for ids in written]
+                    )
+                known_finished = int(finished.sum()) if looks else 0
                 if step == steps - 1 or known_finished == len(live):
                     break
                 if known_finished > pace.retire_at * len(live):

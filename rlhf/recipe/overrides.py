@@ -12,7 +12,7 @@ from rlhf.recipe.yaml_text import parse_yaml
 
 _STANDS_FOR = {"steps": "epochs", "epochs": "steps"}
 _FREE_TEXT = ("system", "template")
-_UNTYPED_SECTIONS = {"args", "kwargs", "env_args"}
+_UNTYPED_SECTIONS = {"args", "kwargs", "env_args", "trl"}
 
 
 def merge(base: Any, changes: Any) -> Any:

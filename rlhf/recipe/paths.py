@@ -57,6 +57,21 @@ def rewards_and_judge(recipe: dict[str, Any]) -> list[Any]:
     return [*(rewards if isinstance(rewards, list) else []), *([judge] if judge else [])]
 
 
+def shareable(value: Any, key: str = "") -> Any:
+    """To pass on: a path loses its folders, and text for the user's code, which may be a secret, goes."""
+    if isinstance(value, dict):
+        return {name: shareable(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [shareable(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    if {"args", "env_args"} & set(key.split(".")):
+        return "…"
+    if (path := Path(value)).is_absolute():
+        return f"{path.parent.name}/model" if path.name == "model" else path.name
+    return value
+
+
 def is_hub_data(name: str) -> bool:
     """It has the form org/name, is not named like a data file, and is not on disk."""
     is_file_name = re.search(r"\.(jsonl?|csv|tsv|txt|gz|parquet|xlsx?)$", name, re.IGNORECASE)

@@ -1,13 +1,13 @@
 """The keys of every recipe, and of those for language models. The algorithm's are in `core.presets`."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, model_validator
 
 from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.settings import LeashSettings, OptimizerSettings, Settings
-from rlhf.recipe.data import PairDataSettings, PromptDataSettings
+from rlhf.recipe.data import DataSettings, PairDataSettings, PromptDataSettings
 from rlhf.recipe.evaluation import EvaluationSettings
 from rlhf.recipe.rewards import RewardSettings
 
@@ -28,6 +28,8 @@ class GenerationSettings(Settings):
     """A reply is cut off at this length."""
     temperature: float = Field(1.0, gt=0)
     """It is part of the policy: samples, log-probabilities and KL all use it."""
+    stop: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(default_factory=list)
+    """A reply also ends once it holds one of these strings. Rewards get the text before it."""
     truncated: Literal["score", "penalise", "mask"] = "score"
     """A cut-off reply is scored as it stands, scored less a penalty, or left out of the update."""
     truncation_penalty: float = Field(1.0, ge=0)
@@ -106,7 +108,7 @@ class LanguageRecipe(Recipe):
     epochs: float | None = Field(None, gt=0)
     """The run's length in passes over the data, in place of `steps`. With neither, it is one pass."""
     batch_size: int = Field(16, ge=1)
-    """Completions in a step or, at most, pairs, over all processes."""
+    """Completions, examples or pairs in a step, over all processes. A reward batch can hold fewer."""
     precision: Precision = "auto"
     """`auto` is bf16 where the hardware has it, except for GPT-NeoX and Pythia. Master weights are fp32."""
     token_budget: int | None = Field(None, ge=1)
@@ -118,6 +120,8 @@ class LanguageRecipe(Recipe):
     lora: LoraSettings | None = None
     """Train low-rank adapters, as in `{rank: 16}`. The default `optimizer.lr` is then ten times as high."""
     chat: ChatSettings = ChatSettings()
+    data: DataSettings
+    optimizer: OptimizerSettings
 
     @model_validator(mode="before")
     @classmethod

@@ -6,10 +6,13 @@ from rlhf.core.presets import PresetSettings
 from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
 from rlhf.recipe.schema import PolicyRecipe, Recipe, RewardRecipe
+from rlhf.recipe.supervised import DpoRecipe, SftRecipe
 
 # A task's first class is the one for a recipe that names no algorithm.
 TASKS: dict[str, list[type[Recipe]]] = {
+    "sft": [SftRecipe],
     "reward": [RewardRecipe],
+    "dpo": [DpoRecipe],
     "policy": [PolicyRecipe],
     "control": [OnPolicyRecipe, OffPolicyRecipe, CompatibleRecipe],
 }
@@ -30,7 +33,7 @@ def recipe_class(given: dict[str, Any], prefix: str) -> type[Recipe]:
     task, section = given.get("task"), given.get("algorithm")
     if not isinstance(task, str) or task not in TASKS:
         found = "is missing" if task is None else f"is {task!r}"
-        raise UserError(f"The recipe's {prefix}task {found}. It must be reward, policy or control.")
+        raise UserError(f"The recipe's {prefix}task {found}. It must be one of {', '.join(TASKS)}.")
     suited = algorithms(task)
     if not (suited and isinstance(section, dict) and "name" in section):
         return TASKS[task][0]

@@ -34,6 +34,20 @@ OTHER_NAMES = {
     "gradient_checkpointing": "activation_checkpointing",
     "save_steps": "checkpoint.every_steps",
     "num_processes": "processes",
+    "stop_strings": "generation.stop",
+    "response_length": "generation.max_new_tokens",
+    "max_completion_length": "generation.max_new_tokens",
+    "num_ppo_epochs": "algorithm.epochs",
+    "num_mini_batches": "algorithm.minibatches",
+    "cliprange": "algorithm.clip",
+    "cliprange_value": "algorithm.value_clip",
+    "vf_coef": "algorithm.value_weight",
+    "missing_eos_penalty": "generation.truncation_penalty",
+    "total_episodes": "steps",
+    "per_device_train_batch_size": "batch_size",
+    "reward_model_path": "rewards",
+    "sft_model_path": "model",
+    "model_name_or_path": "model",
     "report_to": "trackers",
     "eval_steps": "evaluation.every",
 }
@@ -104,8 +118,12 @@ def _describe(fault: Any, known: list[str], prefix: str) -> str:
 
 def _suggest_key(key: str, known: list[str]) -> str:
     section, _, last = re.sub(r"\.\d+\.", ".N.", key).rpartition(".")
-    elsewhere = [name for name in known if name.rpartition(".")[2] == last]
-    if meant := [name for name in [OTHER_NAMES.get(last), *elsewhere] if name in known]:
-        return f" Did you mean {meant[0]}?"
     beside = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
-    return did_you_mean(last, beside) or f" The keys here are {', '.join(beside)}."
+    listed = f" The keys here are {', '.join(beside)}."
+    if last in ("top_k", "top_p", "repetition_penalty"):
+        return f" Samples must come from the distribution that is trained.{listed}"
+    longer = [name for name in beside if name.startswith(f"{last}_")]
+    elsewhere = [name for name in known if name.rpartition(".")[2] == last]
+    if meant := [*filter(known.__contains__, [OTHER_NAMES.get(last)]), *longer, *elsewhere]:
+        return f" Did you mean {meant[0]}?"
+    return did_you_mean(last, beside) or listed

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from rlhf.core.budget import Budget
 from rlhf.data.rows import Prompt, Reply, is_message
 from rlhf.errors import UserError
-from rlhf.lm.hardware import compute_dtype, default_device
+from rlhf.lm.hardware import TOO_ROUGH_IN_BF16, compute_dtype, default_device
 from rlhf.lm.loading import load_model
 from rlhf.lm.lora import load_merged_classifier
 from rlhf.lm.placement import Placement
@@ -35,6 +36,8 @@ class RewardModel:
             if is_adapter
             else load_model(AutoModelForSequenceClassification, name)
         )
+        if model.config.model_type in TOO_ROUGH_IN_BF16:
+            placement = replace(placement, dtype=torch.float32)
         view = RewardView.of(name, model.config)
         self.renderer, self.max_tokens = view.renderer, view.max_tokens
         saved = getattr(model.config, CONFIG_KEY, {})

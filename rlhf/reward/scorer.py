@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from rlhf.core.budget import Budget
 from rlhf.core.distributed import gather, share_by_cost
 from rlhf.core.passes import Passes
-from rlhf.lm.check import choose_trunk_path, mismatch, probes_for
+from rlhf.lm.check import choose_trunk_path, probes_for
 from rlhf.lm.packing import Ids, split_by_budget
 from rlhf.lm.padding import run_padded
+from rlhf.lm.shortcuts import mismatch
 from rlhf.lm.trunk import Trunk
 
 

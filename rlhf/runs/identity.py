@@ -15,7 +15,7 @@ from rlhf.runs.disk import digest
 
 BLOCKS, BLOCK_SIZE = 1024, 4096
 _BESIDE_WEIGHTS = "a model's tokenizer, template or base"
-_HOW_TO_RUN = {
+HOW_TO_RUN = {
     "output",
     "token_budget",
     "threads",
@@ -31,7 +31,7 @@ _HOW_TO_RUN = {
 def run_identity(recipe: Recipe) -> dict[str, Any]:
     """The keys that decide the result. Files count by contents, so a moved project's runs stay its own."""
     try:
-        identity = recipe.model_dump(mode="json", exclude=_HOW_TO_RUN)
+        identity = recipe.model_dump(mode="json", exclude=HOW_TO_RUN)
     except PydanticSerializationError as error:
         raise UserError(f"A run records its recipe, so arguments must be plain data. {error}") from None
     identity["stages"] = {name: run_identity(stage) for name, stage in recipe.stages.items()}
@@ -62,7 +62,7 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
 def with_new_keys(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """An identity that an earlier release stored, with the defaults of the keys that were added since."""
     keys = {key: value for key, value in stored.items() if key not in (_BESIDE_WEIGHTS, "stages")}
-    identity = validate(keys).model_dump(mode="json", exclude=_HOW_TO_RUN)
+    identity = validate(keys).model_dump(mode="json", exclude=HOW_TO_RUN)
     identity[_BESIDE_WEIGHTS] = stored.get(_BESIDE_WEIGHTS, given.get(_BESIDE_WEIGHTS))
     # Such a run set no pairs aside, so it also answers a recipe that asks for none.
     if stored["task"] == "reward" and given.get("data", {}).get("validation_share") == 0:

@@ -1,17 +1,20 @@
 """The README.md that is saved with a model. It names no local path, since models get shared."""
 
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from rlhf.recipe.control import ControlRecipe
+from rlhf.recipe.paths import shareable
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 from rlhf.recipe.yaml_text import to_yaml
+from rlhf.runs.identity import HOW_TO_RUN
 from rlhf.runs.tables import headline_rows, remarks
 
 
 def run_length(recipe: Recipe, steps: int) -> str:
     if isinstance(recipe, LanguageRecipe):
-        return f"{steps:,} steps of {recipe.batch_size}"
+        return f"{steps:,} step{'s' * (steps != 1)} of {recipe.batch_size}"
     return f"{steps:,} environment steps"
 
 
@@ -21,7 +24,15 @@ def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
     table = "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * 3, *rows])
     table += "".join(f"\n\n- {remark}" for remark in remarks(summary))
     length = run_length(recipe, summary["steps"])
-    return f"---\n{to_yaml(header)}---\n\n{about}, for {length}.\n{use}\n\n{table}\n"
+    return (
+        f"---\n{to_yaml(header)}---\n\n{about}, for {length}.\n{use}\n\n{table}\n\n{_recipe_section(recipe)}"
+    )
+
+
+def _recipe_section(recipe: Recipe) -> str:
+    keys = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*HOW_TO_RUN, "stages"})
+    # Indented, since a fence could be closed by text in the recipe.
+    return "## Recipe\n\nKeys at their defaults are left out.\n\n" + indent(to_yaml(shareable(keys)), "    ")
 
 
 def _describe(recipe: Recipe) -> tuple[dict[str, Any], str, str]:
@@ -35,8 +46,9 @@ def _describe(recipe: Recipe) -> tuple[dict[str, Any], str, str]:
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["rlhf"]}
     if not is_local:
         header["base_model"] = recipe.model
-    if isinstance(recipe, PolicyRecipe):
-        about = f"A language model tuned from {base} with {recipe.algorithm.name}"
+    if recipe.task != "reward":
+        method = recipe.algorithm.name if isinstance(recipe, PolicyRecipe) else recipe.task.upper()
+        about = f"A language model tuned from {base} with {method}"
         return header | {"pipeline_tag": "text-generation"}, about, "Open it with `AutoModelForCausalLM`."
     about = f"A reward model trained from {base} on preference pairs"
     use = "Open it with `AutoModelForSequenceClassification`. Its one logit is the score."

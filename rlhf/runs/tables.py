@@ -16,6 +16,7 @@ HEADLINES = {
     "judge": ("judge", "{:+z.2f}"),
     "reference_kl": ("KL from the start, nats", "{:z.2f}"),
     "length": ("reply length, tokens", "{:.1f}"),
+    "loss": ("loss", "{:.3f}"),
     "accuracy": ("accuracy", "{:.1%}"),
     "accuracy_interval": ("its 95% interval", "{0[0]:.0%} to {0[1]:.0%}"),
     "length_baseline": ('"longer wins" accuracy', "{:.1%}"),

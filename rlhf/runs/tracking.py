@@ -7,12 +7,11 @@ from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.recipe.overrides import dotted
+from rlhf.recipe.paths import shareable
 from rlhf.recipe.schema import Recipe
 from rlhf.terminal import is_main_process, note
 
 PROJECT = "rlhf"
-# Arguments for the user's own code may hold keys or addresses.
-_NEVER_SENT = {"args", "env_args", "variants"}
 
 
 def check_trackers(recipe: Recipe) -> None:
@@ -28,8 +27,7 @@ class Trackers:
         self._trackers = {name: _tracker(name, folder) for name in recipe.trackers if is_main_process()}
         keys = {
             key: value if isinstance(value, int | float) else str(value)
-            for key, value in dotted(recipe.model_dump(mode="json") if self._trackers else {}).items()
-            if _NEVER_SENT.isdisjoint(key.split("."))
+            for key, value in dotted(shareable(recipe.model_dump(mode="json"))).items()
         }
         self._each(lambda tracker: tracker.start())
         self._each(lambda tracker: tracker.store_init_configuration(keys))
@@ -54,8 +52,9 @@ class Trackers:
 def _tracker(name: str, folder: Path) -> Any:
     from accelerate import tracking
 
+    title = f"{folder.parent.name}/{folder.name}"  # In a comparison, the parent names the variant.
     if name == "tensorboard":
         return tracking.TensorBoardTracker("tensorboard", folder)
     if name == "wandb":
-        return tracking.WandBTracker(PROJECT, name=folder.name, dir=folder)
-    return tracking.MLflowTracker(PROJECT, run_name=folder.name)
+        return tracking.WandBTracker(PROJECT, name=title, dir=folder)
+    return tracking.MLflowTracker(PROJECT, run_name=title)

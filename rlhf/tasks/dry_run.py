@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlhf.data.rows import Pair, PromptRow
 from rlhf.data.splits import Splits
@@ -12,8 +12,10 @@ from rlhf.lm.rendering import Renderer
 from rlhf.lm.sizes import GIB
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, RewardRecipe
 from rlhf.recipe.stages import with_models
+from rlhf.recipe.supervised import SupervisedRecipe
 from rlhf.runs.group import launched_processes, local_processes
 from rlhf.runs.model_card import run_length
+from rlhf.tasks.examples import Examples
 from rlhf.tasks.failures import TO_SAVE_MEMORY
 from rlhf.tasks.memory import Footprint, capacity, wants_sharding
 from rlhf.tasks.prompts import PromptSets
@@ -22,7 +24,7 @@ from rlhf.terminal import printable
 
 Unmade = Mapping[str, LanguageRecipe]
 """The stage that will make each model that does not exist yet. The model that it starts from stands in."""
-Language = TypeVar("Language", RewardRecipe, PolicyRecipe)
+Language = TypeVar("Language", bound=LanguageRecipe)
 EXAMPLE_REPLY = "[the reply]"
 
 
@@ -35,6 +37,18 @@ def preview_reward(recipe: RewardRecipe, rows: Splits[Pair], unmade: Unmade) -> 
     for side, ids in zip(("chosen", "rejected"), render(pairs[0]), strict=True):
         _show(f"{pairs[0].where}, {side}, as the model sees it", ids, render.renderer)
     _estimate(Footprint(recipe, render.longest), plan_batches(pairs, recipe)[1])
+
+
+def preview_supervised(recipe: SupervisedRecipe, rows: Splits[Any], unmade: Unmade) -> None:
+    recipe = _with_stand_ins(recipe, unmade)
+    examples = Examples(recipe, rows)
+    (first, *rest), start = examples(row := examples.train[0])
+    _show(f"{row.where}, what the model is given", first[:start], examples.renderer)
+    for title, ids in zip(
+        ("What it learns to write", "What it learns to avoid"), (first, *rest), strict=False
+    ):
+        _show(title, ids[start:], examples.renderer)
+    _estimate(Footprint(recipe, examples.longest), examples.steps)
 
 
 def preview_policy(recipe: PolicyRecipe, rows: Splits[PromptRow], unmade: Unmade, uses_critic: bool) -> None:
@@ -58,7 +72,7 @@ def _with_stand_ins(recipe: Language, unmade: Unmade) -> Language:
 
 
 def _show(title: str, ids: Ids, renderer: Renderer) -> None:
-    text = renderer.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    text = renderer.decode(ids)
     print(
         printable(
             f"{title}, in {len(ids):,} tokens:\n" + "".join(f"  | {line}\n" for line in text.split("\n"))

@@ -15,6 +15,7 @@ from rlhf.lm.rendering import Renderer
 from rlhf.lm.replies import Replies, random_streams
 from rlhf.lm.sampler import build_sampler
 from rlhf.lm.sizes import token_budget
+from rlhf.lm.stops import StopStrings
 from rlhf.recipe.evaluating import EvalRecipe
 from rlhf.tasks.policy_parts import load_language_model
 from rlhf.tasks.samples import Sample
@@ -26,16 +27,19 @@ class Writer:
     def __init__(self, name: str, recipe: EvalRecipe, renderer: Renderer, longest: int) -> None:
         reuse_freed_memory()
         self.model, _ = load_language_model(name, recipe.generation, longest)
-        config, device, self._renderer = self.model.trunk.config, default_device(), renderer
+        config, device = self.model.trunk.config, default_device()
         self.placement = Placement(device, compute_dtype(recipe.precision, device, config.model_type))
         self.placement.frozen(self.model, self.model.trunk.layers)
         self._budget = Budget(recipe.token_budget or token_budget(config, self.placement.dtype, device))
-        self._sampler = build_sampler(self.model, renderer.stop_ids(self.model.model), self._budget)
+        self._stops = StopStrings(renderer, recipe.generation.stop)
+        self._sampler = build_sampler(
+            self.model, renderer.stop_ids(self.model.model), self._budget, self._stops
+        )
 
     def write(self, prompts: list[Ids], uniforms: Tensor) -> tuple[Replies, list[str]]:
         """`uniforms` is [prompts, new tokens]."""
         replies = self._budget.retrying(lambda: self._sampler.sample(prompts, uniforms))
-        return replies, list(map(self._renderer.decode_reply, prompts, replies.without_stops))
+        return self._stops.finish(prompts, replies)
 
     @torch.no_grad()
     def kl_from(self, other: "Writer", episodes: Episodes) -> list[float]:

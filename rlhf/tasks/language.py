@@ -13,14 +13,15 @@ from rlhf.core.distributed import process_count, process_index
 from rlhf.core.weights import Weights
 from rlhf.errors import UserError
 from rlhf.lm.copies import Skeleton
-from rlhf.lm.hardware import compute_dtype, default_device, return_large_blocks, reuse_freed_memory
-from rlhf.lm.loading import load_config, quiet_transformers
-from rlhf.lm.lora import save_adapter_and_merge
+from rlhf.lm.hardware import default_device, return_large_blocks, reuse_freed_memory
+from rlhf.lm.loading import quiet_transformers
+from rlhf.lm.lora import holds_embeddings, save_adapter_and_merge
 from rlhf.lm.placement import Placement
-from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
+from rlhf.recipe.paths import adapter_base
+from rlhf.recipe.schema import LanguageRecipe
 from rlhf.runs.group import local_processes
 from rlhf.tasks.base import Metrics, Trainer
-from rlhf.tasks.memory import Footprint, choose_sharding
+from rlhf.tasks.memory import Footprint, choose_sharding, recipe_dtype
 
 
 class LanguageTrainer(Trainer):
@@ -29,13 +30,13 @@ class LanguageTrainer(Trainer):
     weights: Weights
     _to_save: Skeleton[Any]
     """The model or, with LoRA, peft's wrapper around it."""
-    _adds_embeddings = False
 
-    def __init__(self, recipe: RewardRecipe | PolicyRecipe) -> None:
+    def __init__(self, recipe: LanguageRecipe) -> None:
         super().__init__(recipe.optimizer, recipe.seed)
         self.device = default_device()
-        self.dtype = compute_dtype(recipe.precision, self.device, load_config(recipe.model).model_type)
+        self.dtype = recipe_dtype(recipe, self.device)
         self._has_adapter = recipe.lora is not None
+        self._adds_embeddings = adapter_base(recipe.model) is not None and holds_embeddings(recipe.model)
         if self.device.type == "cuda" and local_processes() > torch.cuda.device_count():
             raise UserError(f"There are {local_processes()} processes for {torch.cuda.device_count()} GPUs.")
         if self.device.type == "cpu":

@@ -12,10 +12,11 @@ from rlhf.errors import UserError
 from rlhf.lm.chunked import CHUNK_CELLS, KEPT_CELLS
 from rlhf.lm.hardware import compute_dtype, default_device
 from rlhf.lm.layers import freeze_lower_layers
-from rlhf.lm.loading import load_shapes
+from rlhf.lm.loading import load_config, load_shapes
 from rlhf.lm.lora import adapter_size
 from rlhf.lm.sizes import GIB, activation_bytes, cache_bytes, cache_memory, token_budget
-from rlhf.recipe.schema import PolicyRecipe, RewardRecipe
+from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, RewardRecipe
+from rlhf.recipe.supervised import DpoRecipe, SupervisedRecipe
 from rlhf.reward.view import model_in
 from rlhf.runs.group import launcher_asks_for_fsdp, local_processes
 from rlhf.tasks.failures import TO_SAVE_MEMORY
@@ -27,16 +28,25 @@ LIBRARIES = GIB // 2
 USABLE = 0.9
 
 
+def recipe_dtype(recipe: LanguageRecipe, device: torch.device) -> torch.dtype:
+    model_type = load_config(recipe.model).model_type
+    # GPT-2's logits are too large for bf16, and only our own head takes their offset out.
+    if recipe.precision == "auto" and model_type == "gpt2" and isinstance(recipe, SupervisedRecipe):
+        return torch.float32
+    return compute_dtype(recipe.precision, device, model_type)
+
+
 class Footprint:
     """`size`, `trained` and `frozen` count weights: the saved model's, and those of all the run's models."""
 
-    def __init__(self, recipe: RewardRecipe | PolicyRecipe, longest: int, uses_critic: bool = False) -> None:
+    def __init__(self, recipe: LanguageRecipe, longest: int, uses_critic: bool = False) -> None:
         """`longest` is in tokens."""
         self.recipe, self.longest, self.device = recipe, longest, default_device()
-        is_policy = isinstance(recipe, PolicyRecipe)
-        model = load_shapes(AutoModelForCausalLM if is_policy else AutoModel, recipe.model)
+        model = load_shapes(
+            AutoModel if isinstance(recipe, RewardRecipe) else AutoModelForCausalLM, recipe.model
+        )
         self.config, self.size = model.config, _count(model)
-        self.dtype = compute_dtype(recipe.precision, self.device, self.config.model_type)
+        self.dtype = recipe_dtype(recipe, self.device)
         freeze_lower_layers(model.base_model, recipe.freeze)
         learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         self.trained = adapter_size(model, recipe.lora) if recipe.lora else learning
@@ -44,12 +54,14 @@ class Footprint:
         self._shared = 0
         """Frozen weights that whole models have in common, and sharded ones each have their own of."""
         self._trunks, self._table = 1, _count(model.get_input_embeddings())
+        if isinstance(recipe, DpoRecipe) or (
+            isinstance(recipe, PolicyRecipe) and recipe.reference_kl.coefficient
+        ):
+            self._shared, self.frozen = self.frozen, self.size
         if isinstance(recipe, PolicyRecipe):
             self._add_policy_models(recipe, uses_critic, _count(model.base_model))
 
     def _add_policy_models(self, recipe: PolicyRecipe, uses_critic: bool, trunk: int) -> None:
-        if recipe.reference_kl.coefficient > 0:
-            self._shared, self.frozen = self.frozen, self.size
         if uses_critic and recipe.critic == "separate":
             self._trunks = 2
             self.trained += self.trained if recipe.lora else trunk
@@ -80,7 +92,7 @@ class Footprint:
         """Bytes for one micro-batch."""
         recipe, rows = self.recipe, math.ceil(self.recipe.batch_size / processes)
         budget = self.token_budget
-        texts = 1 if isinstance(recipe, PolicyRecipe) else 2
+        texts = 2 if isinstance(recipe, RewardRecipe | DpoRecipe) else 1
         tokens = texts * self.longest * min(rows, max(budget / (texts * self.longest), 1))
         at_once = self._trunks if sharded else 1
         need = at_once * tokens * activation_bytes(self.config, self.dtype, recipe.activation_checkpointing)

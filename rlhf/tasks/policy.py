@@ -18,12 +18,11 @@ from rlhf.data.order import batch_rows
 from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
 from rlhf.lm.collector import Collector, RenderedPrompt
-from rlhf.lm.lora import holds_embeddings
 from rlhf.lm.placement import Placement
 from rlhf.lm.policy import TokenPolicy
 from rlhf.lm.replies import Sampler
 from rlhf.lm.sampler import build_sampler
-from rlhf.recipe.paths import adapter_base
+from rlhf.lm.stops import StopStrings
 from rlhf.recipe.schema import PolicyRecipe
 from rlhf.reward.functions import RewardFunction
 from rlhf.reward.mix import RewardMix
@@ -64,18 +63,18 @@ class PolicyTrainer(LanguageTrainer):
         rewards = RewardMix(recipe.rewards, functions, placement, recipe.token_budget)
         models = PolicyModels(recipe, placement, self.tokenizer, longest, uses_critic)
         self.model, self.weights, self._to_save = models.policy.model, models.weights, models.to_save
-        self._adds_embeddings = adapter_base(recipe.model) is not None and holds_embeddings(recipe.model)
 
         policy = TokenPolicy(
             models.policy, models.critic, Budget(footprint.token_budget, may_shrink=not self.sharded)
         )
         self.stop_ids = renderer.stop_ids(self.model)
-        sampler = self._sampler(models, placement, policy.budget)
+        stops = StopStrings(renderer, recipe.generation.stop)
+        sampler = self._sampler(models, placement, policy.budget, stops)
         self.collector = Collector(
             policy,
             models.reference,
             sampler,
-            renderer,
+            stops,
             rewards,
             recipe.generation,
             agrees=models.policy.owns_decode_loop and self.dtype == torch.float32,
@@ -86,12 +85,14 @@ class PolicyTrainer(LanguageTrainer):
         self._judge = judge and RewardMix([judge], judge_functions, placement, recipe.token_budget)
         self.watch: Watch = Watch(recipe, self.steps, self.weights)
 
-    def _sampler(self, models: PolicyModels, placement: Placement, budget: Budget) -> Sampler:
+    def _sampler(
+        self, models: PolicyModels, placement: Placement, budget: Budget, stops: StopStrings
+    ) -> Sampler:
         if models.to_sample is None:
-            return build_sampler(models.policy, self.stop_ids, budget)
+            return build_sampler(models.policy, self.stop_ids, budget, stops)
         from rlhf.lm.gathering import GatheringSampler
 
-        return GatheringSampler(models.to_sample, placement, self.stop_ids, budget)
+        return GatheringSampler(models.to_sample, placement, self.stop_ids, budget, stops)
 
     def _learn(self) -> Metrics:
         step, seed = self.steps_before + self.steps_done, self.recipe.seed
@@ -122,11 +123,15 @@ class PolicyTrainer(LanguageTrainer):
         return self.leash.charge(rollout) if self.leash else rollout
 
     def evaluate(self) -> Metrics:
-        """Each call uses the same random numbers, so a difference between calls is the model's."""
+        """Each call uses the same random numbers, so a difference between calls is the model's.
+
+        A model that the judge has picked gets new ones, since luck on the old ones helped to pick it.
+        """
         self.samples, prompts = [], self.prompts.eval
+        purpose = Purpose.CONFIRMING if self.watch.has_picked else Purpose.EVALUATION
         for start in range(0, len(prompts), EVAL_BATCH):
             batch = [prompts[row] for row in range(len(prompts))[start : start + EVAL_BATCH]]
-            rollout, scored = self.collector.collect(batch, [self.recipe.seed, Purpose.EVALUATION, start])
+            rollout, scored = self.collector.collect(batch, [self.recipe.seed, purpose, start])
             samples = describe_samples(rollout, scored)
             add_tokens(samples, rollout, self.prompts.renderer, SHADED_IN_EVALUATION - start)
             if self._judge:
@@ -153,11 +158,6 @@ class PolicyTrainer(LanguageTrainer):
             for name, cells in (super().tensors() | self.watch.best.tensors()).items()
             if not (is_new_critic and "/critic." in name)
         }
-
-    def after_loading(self) -> None:
-        super().after_loading()
-        if self.steps_done < self.steps and not self.watch.wants_stop:
-            self.watch.best.go_on()
 
     def _finisher(self) -> Callable[[PreTrainedModel], None]:
         config = sampling_config(self.recipe.generation, self.stop_ids, self.tokenizer)

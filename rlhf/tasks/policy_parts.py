@@ -3,12 +3,12 @@
 import copy
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.core.weights import Groups
 from rlhf.errors import UserError
 from rlhf.lm.check import choose_paths
-from rlhf.lm.copies import Skeleton
+from rlhf.lm.copies import Module, Skeleton
 from rlhf.lm.critic import Critic
 from rlhf.lm.language_model import LanguageModel
 from rlhf.lm.layers import freeze_lower_layers, recompute_activations
@@ -16,23 +16,47 @@ from rlhf.lm.loading import load_model
 from rlhf.lm.lora import Adapted, add_adapters, load_adapted_language_model, switch_off_adapters
 from rlhf.lm.placement import Placement
 from rlhf.recipe.paths import adapter_base
-from rlhf.recipe.schema import GenerationSettings, LoraSettings, PolicyRecipe
+from rlhf.recipe.schema import GenerationSettings, LanguageRecipe, LoraSettings, PolicyRecipe
 from rlhf.reward.model import RewardModel
 from rlhf.terminal import note
+
+
+def load_causal_model(name: str, keep_adapter: bool = False) -> tuple[PreTrainedModel, Adapted | None]:
+    """If `name` is an adapter, that is merged in or else returned too."""
+    if not adapter_base(name):
+        return load_model(AutoModelForCausalLM, name), None
+    adapted = load_adapted_language_model(name)
+    if keep_adapter:
+        return adapted.get_base_model(), adapted
+    return adapted.merge_and_unload().requires_grad_(True), None
 
 
 def load_language_model(
     name: str, settings: GenerationSettings, longest: int, keep_adapter: bool = False
 ) -> tuple[LanguageModel, Adapted | None]:
-    """On the fastest path that gives its own numbers up to `longest` tokens. An adapter may be merged."""
-    adapted = load_adapted_language_model(name) if adapter_base(name) else None
-    if adapted is None:
-        model = load_model(AutoModelForCausalLM, name)
-    else:
-        model = adapted.get_base_model() if keep_adapter else adapted.merge_and_unload().requires_grad_(True)
+    """The same, on the fastest path that gives its own numbers up to `longest` tokens."""
+    model, adapted = load_causal_model(name, keep_adapter)
     language_model = LanguageModel(model, settings.temperature)
     choose_paths(language_model, longest)
-    return language_model, adapted if keep_adapter else None
+    return language_model, adapted
+
+
+def adapt(model: PreTrainedModel, given: Adapted | None, recipe: LanguageRecipe) -> Adapted | None:
+    """Freeze what the recipe freezes. With LoRA, the model's `given` adapter learns, or else a new one."""
+    freeze_lower_layers(model.base_model, recipe.freeze)
+    if recipe.lora is None:
+        return None
+    return _continued(given, recipe.lora) if given else add_adapters(model, recipe.lora)
+
+
+def frozen_start(
+    model: Module, placement: Placement, recipe: LanguageRecipe, given: Adapted | None
+) -> Module:
+    """The model as it is at step 0, for a reference."""
+    reference = placement.copy(model, learns=False)
+    if recipe.lora and given is None:
+        switch_off_adapters(reference)
+    return reference
 
 
 class PolicyModels:
@@ -47,20 +71,10 @@ class PolicyModels:
         uses_critic: bool,
     ) -> None:
         self.recipe = recipe
-        self.policy, adapted = load_language_model(
-            recipe.model, recipe.generation, longest, bool(recipe.lora)
-        )
-        freeze_lower_layers(self.policy.trunk.layers, recipe.freeze)
-        adapter_is_new = adapted is None and recipe.lora is not None
-        if recipe.lora:
-            adapted = (
-                _continued(adapted, recipe.lora) if adapted else add_adapters(self.policy.model, recipe.lora)
-            )
-        self.reference = (
-            placement.copy(self.policy, learns=False) if recipe.reference_kl.coefficient else None
-        )
-        if self.reference and adapter_is_new:
-            switch_off_adapters(self.reference)
+        self.policy, given = load_language_model(recipe.model, recipe.generation, longest, bool(recipe.lora))
+        adapted = adapt(self.policy.model, given, recipe)
+        has_leash = recipe.reference_kl.coefficient > 0
+        self.reference = frozen_start(self.policy, placement, recipe, given) if has_leash else None
         self.critic = self._build_critic(placement, tokenizer) if uses_critic else None
         self.to_save = Skeleton(adapted or self.policy.model)
         self.to_sample = Skeleton(self.policy) if placement.sharded else None

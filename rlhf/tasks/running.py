@@ -64,6 +64,8 @@ class Running:
                     self._keeper.after_step(signals)
             self._keeper.save()
             self._keeper.after_step(signals)
+        if watch:
+            watch.finish()
         trainer.save(self.run.partial_model)
         if self._is_main:
             self.run.keep_model()
@@ -92,7 +94,7 @@ class Running:
     def _final_figures(self) -> Metrics:
         """Of the model that was saved."""
         trainer, (step, figures) = self.trainer, self._last_checkup
-        if not (trainer.watch and step == trainer.steps_done == trainer.watch.kept_step(step)):
+        if step != trainer.steps_done or (trainer.watch and trainer.watch.has_picked):
             figures = trainer.evaluate()
         if trainer.watch and trainer.watch.every is None:
             self._log("evaluations.jsonl", {"step": trainer.steps_done} | figures, "eval/")

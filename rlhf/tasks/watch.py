@@ -23,8 +23,12 @@ class Watch:
     def wants_stop(self) -> bool:
         return any(alarm["kind"] in self._settings.stop_on for alarm in self.alarms.raised)
 
+    @property
+    def has_picked(self) -> bool:
+        return self.best.has_offers and not self.best.waits
+
     def is_due(self, step: int) -> bool:
-        return self.every is not None and (step % self.every == 0 or self._is_last(step))
+        return self.every is not None and (step % self.every == 0 or step == self._steps or self.wants_stop)
 
     def after_step(self, metrics: dict[str, Any]) -> None:
         known = len(self.alarms.raised)
@@ -32,7 +36,6 @@ class Watch:
         self._announce(known)
 
     def after_evaluation(self, step: int, figures: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        """After the last one, the model holds the weights that are kept."""
         if self._settings.judge is None:
             return
         score, known = figures["judge"], len(self.alarms.raised)
@@ -40,14 +43,15 @@ class Watch:
             self.alarms.after_evaluation(step, figures, [sample["judge"] for sample in samples])
             self._announce(known)
         if self._settings.keep == "best":
-            self.best.offer(float("inf") if score is None else -score, step, self._is_last(step))
+            self.best.offer(float("inf") if score is None else -score, step, is_last=False)
+
+    def finish(self) -> None:
+        """Give the model the weights that are kept. The last checkpoint comes first, so it loses neither."""
+        self.best.put_back()
 
     def kept_step(self, step: int) -> int:
         """At the end of a run of `step` steps."""
         return self.best.step if self.best.has_offers else step
-
-    def _is_last(self, step: int) -> bool:
-        return step == self._steps or self.wants_stop
 
     def _announce(self, known: int) -> None:
         for alarm in self.alarms.raised[known:]:

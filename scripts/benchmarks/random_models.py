@@ -39,7 +39,12 @@ def save_model(folder: Path, shape: str, mean_length: int) -> str:
     sizes = dict(zip(KEYS, SHAPES[shape], strict=True))
     # Llama's classes have Qwen2's shape, less a bias, and leave the tokenizer as it is saved.
     config = AutoConfig.for_model(
-        "llama", **sizes, tie_word_embeddings=shape != "7B", eos_token_id=0, bos_token_id=None
+        "llama",
+        **sizes,
+        max_position_embeddings=4096,
+        tie_word_embeddings=shape != "7B",
+        eos_token_id=0,
+        bos_token_id=None,
     )
     torch.manual_seed(0)
     with torch.device(default_device()), torch.no_grad(), quiet_transformers():
@@ -62,13 +67,14 @@ def save_model(folder: Path, shape: str, mean_length: int) -> str:
     return str(folder)
 
 
-def save_pairs(path: Path, count: int, longest: int) -> str:
+def save_pairs(path: Path, count: int, longest: int, shortest: int = 0) -> str:
     """Prompts and replies of mixed length."""
     chance = random.Random(0)
 
     def text() -> str:
         return " ".join(
-            f"w{chance.randrange(10, 300)}" for _ in range(chance.randint(max(longest // 8, 3), longest))
+            f"w{chance.randrange(10, 300)}"
+            for _ in range(chance.randint(max(longest // 8, shortest, 3), longest))
         )
 
     rows = ({"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(count))

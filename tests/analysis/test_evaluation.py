@@ -40,6 +40,14 @@ def test_ties_are_half_wins_and_unscored_replies_do_not_count():
     assert diversity([[1, 2, 3], [1, 2, 4]]) == 3 / 4
 
 
+def test_pass_at_k_names_its_score_and_best_of_n_keeps_prompts_with_unscored_replies():
+    parts = {"reward/format": np.ones((2, 2)), "reward/right": np.array([[0.0, 1], [0, 0]])}
+    found = summarise(None, parts | {"reward": sum(parts.values())}, None)["after"]
+    assert (found["pass@2 by reward/format"]["mean"], found["pass@2 by reward/right"]["mean"]) == (1, 0.5)
+    rewards = np.array([[1, np.nan, 3]])
+    assert best_of_n(rewards, rewards, 3) == [3]
+
+
 def test_intervals_count_prompts_and_not_their_samples():
     before = {"reward": np.repeat([[0.0], [2.0], [4.0]], 50, axis=1)}
     found = summarise(before, {"reward": before["reward"] + [[1], [1.1], [0.9]]}, passing=2.5)
@@ -91,7 +99,8 @@ def test_a_plain_model_against_itself_is_not_shown_to_differ(base_model, policy_
     assert main([*words, "--against", base_model, f"--rewards.0.function={tiny.__file__}:mean_id"]) == 0
     printed = capsys.readouterr().out
     assert (
-        "not shown to differ from the starting model, and behind" in printed and "50% (50% to 50%)" in printed
+        f"not shown to differ from {Path(base_model).name}, and behind" in printed
+        and "50% (50% to 50%)" in printed
     )
     assert not list(Path(base_model).glob("eval.json"))
 

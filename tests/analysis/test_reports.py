@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import rlhf
@@ -97,10 +97,11 @@ def test_a_character_of_several_tokens_is_shown_whole(text):
     assert "".join(renderer.pieces([tiny.BOS], ids)) == text
 
 
+@example([1e-4, 0.1, 3.0])
 @given(st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=20))
 def test_a_chart_keeps_any_values_in_its_frame_and_in_order(values):
     series = Series("any", Curve(np.arange(len(values)), np.sort(values)))
-    chart = Chart("", "", [series])
+    chart = Chart("", "", [series], may_be_log=len(values) % 2)
     x, y = np.array(chart.points(series)).T
     assert LEFT <= x.min() <= x.max() <= RIGHT and TOP <= y.min() <= y.max() <= BOTTOM
     assert (np.diff(y) <= 0).all() and 1 <= len(chart.y.ticks()) <= 7

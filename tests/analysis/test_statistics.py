@@ -70,6 +70,6 @@ def test_order_and_offset_do_not_change_a_test(rows, offset):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_among_equals_at_three_seeds_a_winner_is_rare(shape):
-    trials = 400
-    rate = false_winner_rate(shape, variants=3, seeds=3, trials=trials)
+    trials = 300
+    rate = false_winner_rate(shape, variants=5, seeds=3, trials=trials)
     assert rate <= 0.05 + 2 * (0.05 * 0.95 / trials) ** 0.5

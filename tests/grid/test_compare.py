@@ -36,6 +36,10 @@ def recipe(policy_recipe):
     return policy_recipe | {"rewards": [{"function": tiny.vowel_share}], "batch_size": 8}
 
 
+def fails(key):
+    raise KeyError
+
+
 def runs_of(folder):
     return {(run["variant"], run["seed"]): Run(folder.path / run["folder"]) for run in folder.result["runs"]}
 
@@ -59,6 +63,18 @@ def test_variants_get_equal_samples_and_a_seeds_prompts_in_one_order(recipe):
         assert (line["status"], line["final"]) == ("finished", run.summary["eval"]["after"]["reward"])
 
 
+def test_only_a_variant_that_sets_its_length_leaves_the_budget(recipe):
+    arms = plan_arms(recipe, {"variants": {"small": {"batch_size": 4}, "long": {"steps": 50}}}, [], {})
+    assert [arm.steps for arm in arms.values()] == [4, 50]
+
+
+def test_what_gets_shared_holds_no_folder_or_secret(recipe, tmp_path):
+    broken = {"rewards": [{"function": fails, "args": {"key": "a-secret"}}]}
+    folder = rlhf.compare(recipe, variants={"sound": {}, "broken": broken}, seeds=1, **QUICK)
+    for text in (folder.report.read_text("utf-8"), json.dumps(folder.result)):
+        assert "test_compare.py" in text and "a-secret" not in text and os.path.split(__file__)[0] not in text
+
+
 def test_a_seed_gives_every_algorithm_the_same_starting_weights():
     arms = plan_arms("cartpole-ppo-clip", {"seed": 3}, ["reinforce", "a2c", "ppo-penalty"], {})
     first, *others = (rlhf.trainer(arm).policy.state_dict() for arm in arms.values())
@@ -68,7 +84,7 @@ def test_a_seed_gives_every_algorithm_the_same_starting_weights():
 def test_learning_beats_standing_still_and_tuning_finds_it_on_other_seeds(recipe, tmp_path):
     recipe |= {"steps": 12, "batch_size": 32}
     result = rlhf.compare(recipe, sweep={"optimizer.lr": [0, 1e-2]}, seeds=4, threshold=0.8, **QUICK).result
-    assert [test["winner"] for test in result["tests"]] == ["lr=0.01"]
+    assert [(test["measure"], test["winner"]) for test in result["tests"]] == [("final", "lr=0.01")]
     assert [own["to_threshold"]["reached"] for own in result["variants"]] == [0, 4]
 
     folder = rlhf.compare(

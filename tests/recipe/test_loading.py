@@ -57,7 +57,7 @@ def test_an_exponent_is_a_number_in_files_and_flags(load):
         ("extends: quickstrat", [], "Did you mean quickstart"),
         ("stages: {../up: sentiment-reward}", [], "must be made of letters"),
         ("stages: {first: {extends: sentiment-reward, stpes: 1}}", [], r"stages\.first\.stpes"),
-        ("", ["--task=sft"], "task is 'sft'. It must be reward, policy or control"),
+        ("", ["--task=ppo"], "task is 'ppo'. It must be one of sft, reward, dpo, policy, control"),
         ("", ["--rewards.weight=2"], r"as in rewards\.0\.weight"),
         ("", ["--rewards.0.model=x"], "either a model or a function"),
         ("", ["--steps"], "--key=value"),

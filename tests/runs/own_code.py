@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 import numpy as np
 import torch
 
-from rlhf import Estimate, Estimator
+from rlhf import Estimate, Estimator, Objective
 from rlhf.core.returns import discounted_returns
 
 random.seed(0)
@@ -69,3 +69,8 @@ def fails_on_second_process(completion_ids, how):
             os.kill(os.getpid(), signal.SIGKILL)
         raise ValueError("the real cause")
     return [1.0] * len(completion_ids)
+
+
+class NanOnSecondProcess(Objective):
+    def __call__(self, outputs, batch, advantages):
+        return {"policy_loss": outputs.log_prob * (float("nan") if os.environ["RANK"] == "1" else 1.0)}

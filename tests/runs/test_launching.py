@@ -8,6 +8,7 @@ import pytest
 import yaml
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils import prepare_multi_gpu_env
+from safetensors.torch import load_file
 
 import rlhf
 from rlhf import UserError
@@ -71,3 +72,11 @@ def test_each_shipped_accelerate_config_asks_for_a_supported_mode(policy_recipe,
         monkeypatch.setenv(key, value)
     check_launcher(rlhf.load_recipe(policy_recipe))
     assert launcher_asks_for_fsdp() == ("fsdp" in config.stem)
+
+
+def test_a_nan_gradient_on_one_process_is_skipped_on_all(policy_recipe, base_model):
+    objective = {"use": f"{Path(__file__).with_name('own_code.py')}:NanOnSecondProcess"}
+    run = rlhf.train(policy_recipe, {"algorithm.objective": objective}, processes=2)
+    assert [line["skipped_updates"] for line in run.metrics] == [1, 1]
+    saved, start = (load_file(f"{folder}/model.safetensors") for folder in (run.model, base_model))
+    assert all(saved[name].equal(start[name]) for name in start)

@@ -36,8 +36,9 @@ def test_a_gamed_reward_raises_an_alarm_and_the_kept_model_is_from_before(gamed,
     best = max(run.evaluations, key=lambda line: line["judge"])
     alarm = next(alarm for alarm in run.summary["alarms"] if alarm["kind"] == "judge")
     assert 0 < best["step"] == run.summary["kept_step"] < alarm["step"] < 30
-    assert run.summary["eval"]["after"]["judge"] == best["judge"] > run.evaluations[-1]["judge"]
-    assert "gaming its reward" in capsys.readouterr().err and "alarm: judge" in run.report.read_text("utf-8")
+    assert run.summary["eval"]["after"]["judge"] > run.evaluations[-1]["judge"] + 0.5
+    assert run.summary["eval"]["after"]["judge"] != best["judge"]  # It was sampled anew.
+    assert "gaming its reward" in capsys.readouterr().err and ">alarm<" in run.report.read_text("utf-8")
 
     # Without a judge, the same steps give the same weights: it is never optimised.
     plain = rlhf.trainer(gamed, {"evaluation.judge": None})
@@ -63,6 +64,15 @@ def test_a_resumed_run_keeps_the_same_model_and_alarms(gamed, tmp_path, monkeypa
     resumed = rlhf.train(gamed)
     assert (resumed.evaluations, resumed.summary["alarms"]) == (whole.evaluations, whole.summary["alarms"])
     torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+
+
+def test_a_longer_run_goes_on_from_the_last_weights_and_not_the_kept_ones(gamed, tmp_path):
+    constant = {"optimizer.schedule": "constant"}
+    assert rlhf.train(gamed, constant, steps=21).summary["kept_step"] < 21
+    longer, whole = (
+        rlhf.train(gamed, constant, steps=24, output=path) for path in (gamed.output, tmp_path / "b")
+    )
+    assert longer.evaluations == whole.evaluations
 
 
 def test_a_judge_that_only_falls_keeps_the_starting_model(gamed, base_model):

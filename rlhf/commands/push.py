@@ -1,0 +1,27 @@
+"""`rlhf push`. No key of a recipe uploads anything, so running somebody's recipe cannot."""
+
+from pathlib import Path
+
+from rlhf.errors import RunFailed, UserError
+from rlhf.evaluating import find_run
+from rlhf.terminal import note
+
+
+def run(run: str, repository: str, public: bool) -> None:
+    if (found := find_run(Path(run))) is None:
+        raise UserError(f"{run} is not the folder of a finished run.")
+
+    import httpx
+    from huggingface_hub import HfApi, get_token
+
+    if get_token() is None:
+        raise UserError("Log in to the Hub first, with `hf auth login` or HF_TOKEN.")
+    hub = HfApi()
+    try:
+        made = hub.create_repo(repository, private=not public, exist_ok=True)
+        if not (public or hub.repo_info(made.repo_id).private):
+            raise UserError(f"{made.repo_id} exists and is public. Add --public to push to it.")
+        hub.upload_folder(repo_id=made.repo_id, folder_path=found.model)
+    except (httpx.HTTPError, OSError, ValueError) as error:
+        raise RunFailed(f"Cannot push to {repository}: {error}") from error
+    note(f"The model is at {made}")
