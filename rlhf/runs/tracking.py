@@ -50,8 +50,9 @@ class Trackers:
 
 
 def _tracker(name: str, folder: Path) -> Any:
-    from accelerate import tracking
+    from accelerate import PartialState, tracking
 
+    PartialState()  # The trackers' own logging needs it.
     title = f"{folder.parent.name}/{folder.name}"  # In a comparison, the parent names the variant.
     if name == "tensorboard":
         return tracking.TensorBoardTracker("tensorboard", folder)

@@ -1,7 +1,11 @@
 """Evaluation during training: the judge, the kept model, alarms and trackers."""
 
+import sys
+from unittest.mock import Mock
+
 import pytest
 import torch
+from accelerate import PartialState
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -121,6 +125,14 @@ def test_tensorboard_gets_the_logged_numbers_and_only_when_asked(policy_recipe, 
     assert all(
         b"a-secret" not in path.read_bytes() for path in run.path.glob("tensorboard/**/*.*") if path.is_file()
     )
+
+
+def test_a_stand_in_for_wandb_gets_each_step(policy_recipe, monkeypatch):
+    PartialState._reset_state()
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(__spec__=object()))
+    run = rlhf.train(policy_recipe, trackers=["wandb"])
+    logged = [call.args[0].get("reward") for call in wandb.init().log.call_args_list]
+    assert logged == [None, *(line["reward"] for line in run.metrics), None]
 
 
 def test_a_tracker_that_is_not_installed_is_named_before_the_run(policy_recipe, monkeypatch):
