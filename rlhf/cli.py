@@ -39,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         f"{reading} --data.ties=soft keeps ties.",
     )
     data.add_argument("file", help="a file, a folder, or a Hub data set")
+    data.add_argument("--sft", action="store_true", help="show the examples that `task: sft` would learn")
 
     score = command("score", "Score pairs or completions with a reward model, one JSON line a row.", reading)
     score.add_argument("model", help="a reward model, or the run that trained it")

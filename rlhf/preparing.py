@@ -33,6 +33,8 @@ class Prepared(NamedTuple):
 def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     """Read the data and import the user's code. `made_here` names models that earlier stages will make."""
     check_trackers(recipe)
+    if recipe.variants:
+        note("Only `rlhf compare` runs a recipe's variants. This is the recipe without them.")
     if unused := unused_keys(recipe):
         note(f"This algorithm does not read {', '.join(unused)}.")
     if not isinstance(recipe, LanguageRecipe):

@@ -1,6 +1,7 @@
 """A comparison's result, as tables and sentences for the terminal and the page."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
@@ -25,7 +26,7 @@ def difference_table(differences: Mapping[str, Mapping[str, Any]]) -> Table:
 
 
 def measure_names(result: Result) -> dict[str, str]:
-    metric = "judge's score" if result["metric"] == "judge" else result["metric"]
+    metric = "judged score" if result["metric"] == "judge" else result["metric"]
     names = {
         "final": f"final {metric}",
         "at_equal_kl": f"{metric} at {result['equal_kl'] or 0:.2g} nats",
@@ -109,7 +110,7 @@ def variance_table(points: list[dict[str, Any]]) -> Table:
         return f"{own / raw:.2g}" if raw else ""
 
     return [
-        ["gradient variance", *(f"at step {point['step']:,}" for point in points)],
+        ["gradient variance", *(f"step {point['step']:,}" for point in points)],
         *([name, *(cell(point, name) for point in points)] for name in points[0]["estimators"]),
         ["(actions in an episode)", *(f"{point['length']:.0f}" for point in points)],
     ]
@@ -119,14 +120,13 @@ def verdicts(result: Result) -> list[str]:
     found, variants = [], result["variants"]
     for measure, name in measure_names(result).items():
         tests = [test for test in result["tests"] if test["measure"] == measure]
+        winners_over: dict[str, list[str]] = defaultdict(list)
+        for own in variants:
+            if beaten := [_other(test, own["variant"]) for test in tests if test["winner"] == own["variant"]]:
+                winners_over[listed(beaten)].append(own["variant"])
         wins = [
-            f"{own['variant']} beats {listed(beaten)}"
-            for own in sorted(
-                filter(lambda own: own[measure], variants), key=lambda own: -own[measure]["mean"]
-            )
-            if (
-                beaten := [_other(test, own["variant"]) for test in tests if test["winner"] == own["variant"]]
-            )
+            f"{listed(winners)} {'beat' if len(winners) > 1 else 'beats'} {beaten}"
+            for beaten, winners in sorted(winners_over.items(), key=lambda pair: -len(pair[0]))
         ]
         if wins:
             rest = " The seeds cannot tell the other pairs apart." * any(not test["winner"] for test in tests)

@@ -7,7 +7,7 @@ from typing import Any
 from rlhf.data.judgements import find_judgement
 from rlhf.data.layouts import scored_row
 from rlhf.data.prompts import PROMPT_COLUMNS
-from rlhf.data.reading import records, usable_pairs, usable_prompts
+from rlhf.data.reading import records, usable_examples, usable_pairs, usable_prompts
 from rlhf.data.record import Record
 from rlhf.data.rows import Message, Prompt, as_messages
 from rlhf.data.tally import Tally
@@ -17,19 +17,22 @@ from rlhf.recipe.validation import validate_section
 from rlhf.terminal import note, print_json
 
 
-def run(file: str, flags: list[str]) -> None:
+def run(file: str, sft: bool, flags: list[str]) -> None:
     settings = validate_section(TieSettings, parse_flags(flags), "data")
     found = records(file, settings, settings.train_split)
     first, tally = next(found), Tally()
-    if judgement := find_judgement(first):
+    judgement = None if sft else find_judgement(first)
+    if judgement:
         kind = f"preferences, as {judgement.layout}"
     else:
-        kind = "completions" if "completion" in first.cells else "prompts"
+        kind = "examples" if sft else "completions" if "completion" in first.cells else "prompts"
     for record in chain([first], found):
         if judgement:
             lines = _pairs(record, tally, settings.ties == "soft")
         else:
-            lines = _completions(record, tally) if kind == "completions" else _prompts(record, tally)
+            lines = {"examples": _examples, "completions": _completions, "prompts": _prompts}[kind](
+                record, tally
+            )
         for line in lines:
             print_json(line)
     note(f"{file} holds {kind}: {tally.kept:,} of {tally.seen:,} {tally.unit} are usable.")
@@ -40,6 +43,11 @@ def _pairs(record: Record, tally: Tally, keep_ties: bool) -> Iterator[dict[str, 
     for pair in usable_pairs(record, tally, keep_ties):
         extras = {name: value for name, value in (("margin", pair.margin), ("tie", pair.tie)) if value}
         yield {"prompt": _turns(pair.prompt), "chosen": pair.chosen, "rejected": pair.rejected} | extras
+
+
+def _examples(record: Record, tally: Tally) -> Iterator[dict[str, Any]]:
+    for row in reversed(usable_examples(record, tally)):
+        yield {"prompt": _turns(row.prompt), "completion": row.replies[0]}
 
 
 def _completions(record: Record, tally: Tally) -> Iterator[dict[str, Any]]:

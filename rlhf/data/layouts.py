@@ -42,28 +42,35 @@ def scored_row(record: Record) -> ReplyRow:
 
 def example_rows(record: Record) -> list[ReplyRow]:
     """Replies to learn, each with its prompt. A dialogue gives each assistant turn, the last first."""
-    given = given_prompt(record)
+    given, spelled = given_prompt(record), {name.lower(): name for name in record.cells}
+    column = next((spelled[name] for name in REPLY_COLUMNS if name in spelled), None)
     if (judgement := find_judgement(record)) is not None:
-        row = _judged(record, given, judgement)
-        prompt, reply = row.prompt, row.replies[row.ranks.index(min(row.ranks))]
-    elif isinstance(given, list) and given[-1]["role"] == "assistant":
-        turns = as_messages(completed(given, record))
-        return [
-            ReplyRow(turns[:at], [_as_reply([turns[at]])], record.where)
-            for at in reversed(range(1, len(turns)))
-            if turns[at]["role"] == "assistant"
-        ]
-    elif name := record.first_of(*REPLY_COLUMNS):
-        reply = _as_reply(as_messages(record.text_or_messages(name), "assistant"))
-        prompt = optional_prompt(record, given)
-    elif given is None and record.first_of("text"):
-        prompt, reply = "", record.text_or_messages("text")
-    else:
-        raise record.lacks("completion")
-    last = as_messages(reply, "assistant")
-    if len(last) > 1:  # The turns between are not all the model's to write.
-        prompt, reply = as_messages(prompt) + last[:-1], _as_reply(last[-1:])
-    return [ReplyRow(prompt, [reply], record.where)]
+        return _best_reply(_judged(record, given, judgement))
+    if name := record.first_of("messages", "conversations"):
+        turns = as_messages(completed(record.text_or_messages(name), record))
+        if column is None or turns[-1]["role"] == "assistant":
+            answers = [at for at in range(1, len(turns)) if turns[at]["role"] == "assistant"]
+            return [ReplyRow(turns[:at], [_as_reply([turns[at]])], record.where) for at in reversed(answers)]
+    if column is not None:
+        reply = record.text_or_messages(column)
+        return [_last_turn(optional_prompt(record, given), reply, record.where)]
+    if given is None and isinstance(text := record.cells.get(spelled.get("text", "text")), str):
+        return [ReplyRow("", [text], record.where, is_document=True)]
+    raise record.lacks("completion")
+
+
+def _best_reply(row: ReplyRow) -> list[ReplyRow]:
+    """Nothing where all tie, or where the scores contradict the choice: either reply may then be bad."""
+    best = row.ranks.index(min(row.ranks))
+    if max(row.ranks) == min(row.ranks) or (row.scores and row.scores[best] < max(row.scores)):
+        return []
+    return [_last_turn(row.prompt, row.replies[best], row.where)]
+
+
+def _last_turn(prompt: Prompt, reply: Reply, where: str) -> ReplyRow:
+    """Turns before the last join the prompt, since they are not all the model's to write."""
+    *between, last = as_messages(reply, "assistant")
+    return ReplyRow(as_messages(prompt) + between if between else prompt, [_as_reply([last])], where)
 
 
 def _judged(record: Record, given: Prompt | None, judgement: Judgement) -> ReplyRow:

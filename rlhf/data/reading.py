@@ -35,7 +35,7 @@ def usable_examples(record: Record, tally: Tally) -> list[ReplyRow]:
     tally.seen += 1
     rows = [row for row in example_rows(record) if text_of(row.replies[0]).strip()]
     if not rows:
-        tally.drop("have no reply to learn", record.where)
+        tally.drop("have no reply to learn, or none that won", record.where)
     return rows
 
 

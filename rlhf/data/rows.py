@@ -30,6 +30,8 @@ class ReplyRow:
     """Lower is better, and equal is a tie."""
     scores: tuple[float, ...] | None = None
     """Their differences are margins."""
+    is_document: bool = False
+    """Whether the one reply is a whole text, which no chat template wraps."""
 
 
 @dataclass(frozen=True, slots=True)

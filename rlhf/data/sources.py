@@ -74,7 +74,10 @@ def _file(path: Path, encoding: str) -> Records:
         raise UserError(f"There is no data file at {path}.")
     if not _is_data(path):
         kinds = ", ".join(SUFFIXES)
-        raise UserError(f"Cannot read {path}. Data must be a {kinds} file, plain or gzipped, or Parquet.")
+        advice = ' Save the sheet as "CSV UTF-8".' * (path.suffix.lower() in (".xlsx", ".xls", ".ods"))
+        raise UserError(
+            f"Cannot read {path}. Data must be a {kinds} file, plain or gzipped, or Parquet.{advice}"
+        )
     try:
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":

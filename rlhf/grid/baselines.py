@@ -1,72 +1,62 @@
-"""What a comparison measures beside its runs: each estimator's gradient variance, and best-of-n sampling."""
+"""What a comparison measures beside its runs: gradient variance, and best-of-n sampling."""
 
-from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from rlhf import jobs
+from rlhf.analysis.evaluation import best_of_n_curve
+from rlhf.core.presets import OwnPart
+from rlhf.errors import RunFailed, UserError
 from rlhf.evaluating import build_evaluation, eval_keys
+from rlhf.grid.folder import ComparisonFolder
+from rlhf.grid.options import CompareOptions
 from rlhf.recipe.control import OnPolicyRecipe
 from rlhf.recipe.evaluating import EvalRecipe
-from rlhf.recipe.schema import PolicyRecipe
+from rlhf.recipe.schema import PolicyRecipe, Recipe
+from rlhf.runs.identity import run_identity
+from rlhf.terminal import note, silenced
 
-if TYPE_CHECKING:
-    from rlhf.core.advantages import Estimator
-
-# By task: the shares of a run at which the variance is measured, and the rollouts at each.
-MEASURED_AT = {"control": (0.02, 0.05, 0.1, 0.25), "policy": (0.25,)}
-ROLLOUTS = {"control": 64, "policy": 8}
-RAW, LEAVE_ONE_OUT, STANDARDISED = "raw returns", "leave-one-out (RLOO)", "standardised (GRPO), rescaled"
+USUAL_ROLLOUTS = {"control": 64, "policy": 8}
 
 
-def gradient_variance(recipe: PolicyRecipe | OnPolicyRecipe, rollouts: int) -> list[dict[str, Any]]:
-    """Along a run of PPO-Clip, which trains the critic that some estimators need."""
-    from rlhf.core.variance import gradient_noise
+def measure_baselines(
+    arms: Sequence[Recipe], options: CompareOptions, folder: ComparisonFolder
+) -> dict[str, Any]:
+    """By their keys in comparison.json. One that fails is left out, with a note."""
+    on_policy = [arm for arm in arms if isinstance(arm, PolicyRecipe | OnPolicyRecipe)]
+    if not on_policy:
+        return {}
+    from rlhf.grid.variance import gradient_variance
 
-    changes: dict[str, Any] = {"algorithm.name": "ppo-clip", "algorithm.advantage": "gae", "processes": None}
-    if isinstance(recipe, PolicyRecipe):
-        changes["evaluation"] = {"judge": None, "stop_on": []}
-    trainer: Any = jobs.trainer(recipe, changes)
-    learner, points = trainer.learner, []
-    for share in MEASURED_AT[recipe.task]:
-        while trainer.steps_done < share * trainer.steps:
-            trainer.step()
-        probes = list(map(trainer.probe, range(rollouts)))
-        noises = {
-            name: gradient_noise(learner.policy, learner.weights, estimator, probes)
-            for name, estimator in _estimators(recipe).items()
-        }
-        found = {name: {"variance": own.variance, "signal": own.signal} for name, own in noises.items()}
-        if STANDARDISED in noises and (scale := noises[STANDARDISED].scale):
-            # Its advantages have no unit, so they are brought to the size of leave-one-out's.
-            factor = noises[LEAVE_ONE_OUT].scale / scale
-            found[STANDARDISED] = {key: value * factor for key, value in found[STANDARDISED].items()}
-        length = fmean(float(probe.action_mask.sum()) / len(probe) for probe in probes)
-        points.append(
-            {"step": trainer.steps_done, "length": length, "rollouts": rollouts, "estimators": found}
-        )
-    return points
+    arm = next((arm for arm in on_policy if arm.algorithm.name == "ppo-clip"), on_policy[0])
+    with_own = [other for other in on_policy if isinstance(other.algorithm.advantage, OwnPart)]
+    parts = [part for other in with_own if isinstance(part := other.algorithm.advantage, OwnPart)]
+    rollouts = USUAL_ROLLOUTS[arm.task] if options.variance_rollouts is None else options.variance_rollouts
+    found = {}
 
+    def add(name: str, depends_on: Sequence[Recipe], size: int, measure: Callable[[], Any]) -> None:
+        try:
+            identity = [*map(run_identity, depends_on), size]
+            found[name] = folder.remembered(name, identity, partial(_quietly, name, measure))
+        except (UserError, RunFailed) as error:
+            note(f"The report goes without it. {error}")
 
-def _estimators(recipe: PolicyRecipe | OnPolicyRecipe) -> dict[str, "Estimator"]:
-    from rlhf.core.advantages import GAE, LeaveOneOut, MonteCarlo, Standardised
-
-    gamma = recipe.algorithm.gamma
-    found: dict[str, Estimator] = {
-        RAW: MonteCarlo(gamma, "none"),
-        "less the batch's mean": MonteCarlo(gamma, "mean"),
-        "less a learned baseline": MonteCarlo(gamma, "learned"),
-    }
-    for gae_lambda in sorted({recipe.algorithm.gae_lambda, 0.95, 0.5, 0} - {1}, reverse=True):
-        found[f"GAE, λ = {gae_lambda:g}"] = GAE(gamma, gae_lambda)
-    if isinstance(recipe, PolicyRecipe):
-        found |= {LEAVE_ONE_OUT: LeaveOneOut(gamma), STANDARDISED: Standardised(gamma)}
+    if rollouts > 1:
+        add("gradient_variance", [arm, *with_own], rollouts, partial(gradient_variance, arm, rollouts, parts))
+    if isinstance(arm, PolicyRecipe) and options.best_of > 1:
+        add("best_of_n", [arm], options.best_of, partial(_best_of_n, arm, options.best_of))
     return found
 
 
-def best_of_n(recipe: PolicyRecipe, most: int) -> list[dict[str, Any]]:
+def _quietly(name: str, measure: Callable[[], Any]) -> Any:
+    from rlhf.tasks.failures import explained_failures
+
+    note(f"Measuring {name.replace('_', ' ')}.")
+    with silenced(), explained_failures():
+        return measure()
+
+
+def _best_of_n(recipe: PolicyRecipe, most: int) -> list[dict[str, Any]]:
     """From the starting model, on the held-out prompts."""
     evaluation, _ = build_evaluation(EvalRecipe.model_validate(eval_keys(recipe) | {"samples": most}))
-
-    from rlhf.analysis.evaluation import best_of_n_curve
-
     return best_of_n_curve(evaluation.sides()[1])

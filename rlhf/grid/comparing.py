@@ -1,24 +1,22 @@
 """A whole comparison: check, run the shared stages, tune, run the grid, and report."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlhf.analysis.comparison import Comparison, Entry
 from rlhf.analysis.comparison_tables import difference_table
-from rlhf.errors import RunFailed, UserError
-from rlhf.grid import baselines
+from rlhf.errors import RunFailed
 from rlhf.grid.arms import folder_name
+from rlhf.grid.baselines import measure_baselines
 from rlhf.grid.folder import ComparisonFolder
 from rlhf.grid.options import MOST_SEEDS, CompareOptions
 from rlhf.grid.pool import holds_objects, run_all
 from rlhf.grid.slots import plan_slots
 from rlhf.grid.tuning import at_rate, pick_rate, rates_to_try
 from rlhf.preparing import prepare
-from rlhf.recipe.control import OnPolicyRecipe
 from rlhf.recipe.overrides import varying_keys
-from rlhf.recipe.schema import PolicyRecipe, Recipe
+from rlhf.recipe.schema import Recipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.runs.folder import Run
 from rlhf.runs.identity import run_identity
@@ -41,8 +39,11 @@ class Grid:
             *stages, self.arms[label] = plan_stages(arm.model_copy(update={"output": str(home)}))
             self._stages |= {str(stage.output): stage for stage in stages}
         made = [str(Run(Path(output)).model) for output in self._stages]
+        first, *others = self.arms.values()
+        for recipe in [*self._stages.values(), first]:
+            prepare(recipe, made)
         with silenced():
-            for recipe in [*self._stages.values(), *self.arms.values()]:
+            for recipe in others:
                 prepare(recipe, made)
         self._extras: dict[str, Any] = {}
 
@@ -63,7 +64,7 @@ class Grid:
         seeds = range(self._first.seed, self._first.seed + self.options.seeds)
         # Seed by seed, so that a grid which is stopped has as much of each variant.
         runs = {
-            (label, seed): self._job(label, arm, "runs", seed=seed)
+            (label, seed): self._job(arm, seed, "runs", folder_name(label))
             for seed in seeds
             for label, arm in self.arms.items()
         }
@@ -73,14 +74,16 @@ class Grid:
             for label in self.arms
             for seed in seeds
         ]
-        publish = partial(Comparison, entries, self._first.task, self.differences(), self.options.threshold)
-        self.folder.publish(publish(self._extras))  # Before the baselines, which take time of their own.
-        if finished := [entry.variant for entry in entries if entry.run.finished]:
-            self._measure_baselines([self.arms[label] for label in finished])
-            self.folder.publish(publish(self._extras))
+        comparison = Comparison(
+            entries, self._first.task, self.differences(), self.options.threshold, self._extras
+        )
+        self.folder.publish(comparison)  # Before the baselines, which take time of their own.
+        finished = [arm for label, arm in self.arms.items() if comparison.logs[label]]
+        comparison.extras |= measure_baselines(finished, self.options, self.folder)
+        self.folder.publish(comparison)
 
-    def _job(self, label: str, arm: Recipe, *parents: str, seed: int) -> Recipe:
-        output = self.folder.path.joinpath(parents[0], folder_name(label), *parents[1:], f"seed-{seed}")
+    def _job(self, arm: Recipe, seed: int, *folders: str) -> Recipe:
+        output = self.folder.path.joinpath(*folders, f"seed-{seed}")
         return arm.model_copy(update={"seed": seed % 2**32, "output": str(output)})
 
     def _run(self, recipes: Mapping[str, Recipe]) -> dict[str, str]:
@@ -105,7 +108,10 @@ class Grid:
         seeds = [self._first.seed + MOST_SEEDS + place for place in range(self.options.tune_seeds)]
         trials = {
             label: {
-                lr: [self._job(label, at_rate(arm, lr), "tuning", f"lr-{lr:g}", seed=seed) for seed in seeds]
+                lr: [
+                    self._job(at_rate(arm, lr), seed, "tuning", folder_name(label), f"lr-{lr:g}")
+                    for seed in seeds
+                ]
                 for lr in rates_to_try(arm, given)
             }
             for label, arm in self.arms.items()
@@ -125,32 +131,6 @@ class Grid:
                     at_rate(arms[label], picked["lr"]) for arms in (self.arms, self._written)
                 )
                 note(f"{label} gets a learning rate of {picked['lr']:g}.")
-
-    def _measure_baselines(self, arms: list[Recipe]) -> None:
-        on_policy = [arm for arm in arms if isinstance(arm, PolicyRecipe | OnPolicyRecipe)]
-        if not on_policy:
-            return
-        arm = next((arm for arm in on_policy if arm.algorithm.name == "ppo-clip"), on_policy[0])
-        rollouts, most = self.options.variance_rollouts, self.options.best_of
-        if (rollouts := baselines.ROLLOUTS[arm.task] if rollouts is None else rollouts) > 1:
-            self._measure(
-                "gradient_variance", arm, rollouts, partial(baselines.gradient_variance, arm, rollouts)
-            )
-        if isinstance(arm, PolicyRecipe) and most > 1:
-            self._measure("best_of_n", arm, most, partial(baselines.best_of_n, arm, most))
-
-    def _measure(self, name: str, arm: Recipe, size: int, measure: Callable[[], Any]) -> None:
-        from rlhf.tasks.failures import explained_failures
-
-        def quietly() -> Any:
-            note(f"Measuring {name.replace('_', ' ')}.")
-            with silenced(), explained_failures():
-                return measure()
-
-        try:
-            self._extras[name] = self.folder.remembered(name, [run_identity(arm), size], quietly)
-        except (UserError, RunFailed) as error:
-            note(f"The report goes without it. {error}")
 
 
 def _folder(recipe: Recipe) -> Run:

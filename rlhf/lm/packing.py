@@ -78,6 +78,17 @@ def split_by_budget(groups: Sequence[Sequence[Ids]], budget: int, shares: bool =
     return batches
 
 
+def split_padded(groups: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
+    """The same, where each micro-batch is padded to its longest sequence."""
+    longest = [max(map(len, group)) for group in groups]
+    batches: list[list[int]] = []
+    for index in sorted(range(len(groups)), key=lambda i: -longest[i]):
+        if not batches or (len(batches[-1]) + 1) * len(groups[index]) * longest[batches[-1][0]] > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
 def group_by_length(lengths: Sequence[int], slack: int) -> list[list[int]]:
     """Indices of `lengths`, longest first, in groups that each need at most `slack` cells of padding."""
     groups: list[list[int]] = []

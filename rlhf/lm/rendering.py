@@ -63,6 +63,16 @@ class Renderer:
                 return Fitted(texts, shortened=kept is not prompt)
         return None
 
+    def document(self, text: str) -> Ids:
+        """A chat that is rendered already keeps its control tokens. Any other text gets an EOS."""
+        if self._opening and text.startswith(self._opening):
+            return self._encode_marked(text)
+        return self._encode_bare(text) + self.eos
+
+    @property
+    def eos(self) -> Ids:
+        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+
     def decode_reply(self, prompt_ids: Ids, reply_ids: Ids) -> str:
         """The text as written, special tokens included."""
         return self.decode(reply_ids) if self.has_template else self._continuation(prompt_ids[-4:], reply_ids)

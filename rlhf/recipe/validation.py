@@ -42,14 +42,19 @@ OTHER_NAMES = {
     "cliprange": "algorithm.clip",
     "cliprange_value": "algorithm.value_clip",
     "vf_coef": "algorithm.value_weight",
-    "missing_eos_penalty": "generation.truncation_penalty",
-    "total_episodes": "steps",
-    "per_device_train_batch_size": "batch_size",
     "reward_model_path": "rewards",
     "sft_model_path": "model",
     "model_name_or_path": "model",
     "report_to": "trackers",
     "eval_steps": "evaluation.every",
+}
+# Keys for which another name alone would mislead.
+ADVICE = dict.fromkeys(
+    ["top_k", "top_p", "repetition_penalty"], "Samples must come from the distribution that is trained."
+) | {
+    "total_episodes": "Set steps to that number divided by batch_size.",
+    "per_device_train_batch_size": "batch_size is the whole batch, over all processes.",
+    "missing_eos_penalty": "Write generation: {truncated: penalise, truncation_penalty: …}.",
 }
 
 
@@ -120,8 +125,8 @@ def _suggest_key(key: str, known: list[str]) -> str:
     section, _, last = re.sub(r"\.\d+\.", ".N.", key).rpartition(".")
     beside = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     listed = f" The keys here are {', '.join(beside)}."
-    if last in ("top_k", "top_p", "repetition_penalty"):
-        return f" Samples must come from the distribution that is trained.{listed}"
+    if last in ADVICE:
+        return f" {ADVICE[last]}" + listed * bool(section)
     longer = [name for name in beside if name.startswith(f"{last}_")]
     elsewhere = [name for name in known if name.rpartition(".")[2] == last]
     if meant := [*filter(known.__contains__, [OTHER_NAMES.get(last)]), *longer, *elsewhere]:

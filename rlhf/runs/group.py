@@ -75,6 +75,9 @@ def join(**options: Any) -> None:
     """`options` go to `init_process_group`. On GPUs, what is in main memory still goes through gloo."""
     if _setting("ACCELERATE_USE_CPU") in ("true", "1"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Left on, it makes transformers 5.17 load zeros on all but the first process, for a broadcast to fill.
+    if launcher_asks_for_fsdp():
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     if launched_processes() > 1:
         import torch
         from accelerate import PartialState

@@ -21,9 +21,7 @@ class Examples:
     def __init__(self, recipe: SupervisedRecipe, rows: Splits[Any]) -> None:
         self.renderer = Renderer(tokenizer := load_tokenizer(recipe.model), recipe.chat)
         # A template closes a reply by itself. Without one, the model must still learn to stop.
-        self._ending = (
-            [] if self.renderer.has_template or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        )
+        self._ending = [] if self.renderer.has_template else self.renderer.eos
         self._limit = min(recipe.data.max_tokens, context_length(load_config(recipe.model), tokenizer))
         self.longest = 0
         self.train, self.eval = self._fitting(rows.train, "training"), self._fitting(rows.eval, "evaluation")
@@ -35,10 +33,15 @@ class Examples:
         prompt, *texts = fit.ids
         # Found on ids, since a template or a tokenizer may not keep the prompt's last tokens as they were.
         start = max(min(common_length(prompt, ids) for ids in texts), 1)
-        return Example([ids + self._ending for ids in texts], start)
+        return Example(texts, start)
 
     def _fit(self, row: Pair | ReplyRow) -> Fitted | None:
-        return self.renderer.replies(row.prompt, [None, *row.replies], self._limit - len(self._ending))
+        """The prompt's ids, and then those of each text."""
+        if isinstance(row, ReplyRow) and row.is_document:
+            ids = self.renderer.document(str(row.replies[0]))
+            return Fitted([[], ids], shortened=False) if len(ids) <= self._limit else None
+        fit = self.renderer.replies(row.prompt, [None, *row.replies], self._limit - len(self._ending))
+        return fit and Fitted([fit.ids[0], *(ids + self._ending for ids in fit.ids[1:])], fit.shortened)
 
     def _fitting(self, rows: list[Any], name: str) -> list[Pair | ReplyRow]:
         kept, limit = [], f"{self._limit} tokens (data.max_tokens, or the model's limit)"

@@ -29,7 +29,7 @@ from rlhf.reward.mix import RewardMix
 from rlhf.tasks.base import Metrics, Part, learner_parts
 from rlhf.tasks.language import LanguageTrainer
 from rlhf.tasks.memory import Footprint
-from rlhf.tasks.policy_parts import PolicyModels, sampling_config
+from rlhf.tasks.policy_parts import PolicyModels, token_config
 from rlhf.tasks.prompts import PromptSets
 from rlhf.tasks.samples import add_tokens, describe_samples, summarise_samples
 from rlhf.tasks.watch import Watch
@@ -160,5 +160,7 @@ class PolicyTrainer(LanguageTrainer):
         }
 
     def _finisher(self) -> Callable[[PreTrainedModel], None]:
-        config = sampling_config(self.recipe.generation, self.stop_ids, self.tokenizer)
+        """`generate` then samples from the distribution that was trained."""
+        sampling = self.recipe.generation.model_dump(include={"temperature", "max_new_tokens"})
+        config = token_config(self.stop_ids, self.tokenizer, do_sample=True, top_k=0, **sampling)
         return lambda model: setattr(model, "generation_config", config)

@@ -1,6 +1,7 @@
 """The models of a policy run, built from its recipe."""
 
 import copy
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -153,16 +154,13 @@ def _critic_from_reward(recipe: PolicyRecipe, tokenizer: PreTrainedTokenizerBase
     return Critic(weight * head.weight, weight * bias, trunk)
 
 
-def sampling_config(
-    settings: GenerationSettings, stop_ids: list[int], tokenizer: PreTrainedTokenizerBase
+def token_config(
+    stop_ids: list[int], tokenizer: PreTrainedTokenizerBase, **sampling: Any
 ) -> GenerationConfig:
-    """Saved with the model, it makes `generate` sample from the distribution that was trained."""
+    """For a saved model. A checkpoint's own settings were for other weights, and may not even be valid."""
     return GenerationConfig(
-        do_sample=True,
-        temperature=settings.temperature,
-        top_k=0,
-        max_new_tokens=settings.max_new_tokens,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=stop_ids or None,
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        **sampling,
     )

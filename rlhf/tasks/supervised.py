@@ -13,13 +13,13 @@ from rlhf.data.order import batch_rows
 from rlhf.data.splits import Splits
 from rlhf.lm.copies import Skeleton
 from rlhf.lm.layers import recompute_activations
-from rlhf.lm.packing import split_by_budget
+from rlhf.lm.packing import split_padded
 from rlhf.recipe.supervised import DpoRecipe, SupervisedRecipe
 from rlhf.tasks.base import Metrics
 from rlhf.tasks.examples import Example, Examples
 from rlhf.tasks.language import LanguageTrainer
 from rlhf.tasks.memory import Footprint
-from rlhf.tasks.policy_parts import adapt, frozen_start, load_causal_model
+from rlhf.tasks.policy_parts import adapt, frozen_start, load_causal_model, token_config
 from rlhf.tasks.trl_losses import Measured, TrlLoss
 
 
@@ -72,7 +72,7 @@ class SupervisedTrainer(LanguageTrainer):
 
         def add_up() -> torch.Tensor:
             self.weights.clear_gradients()
-            parts = split_by_budget([example.texts for example in own], self._budget.tokens, shares=False)
+            parts = split_padded([example.texts for example in own], self._budget.tokens)
             sums = torch.zeros(2)
             for part in self._passes.evenly(parts, lambda: run([batch[0]], 0)):
                 examples = [own[at] for at in part]
@@ -86,5 +86,5 @@ class SupervisedTrainer(LanguageTrainer):
         return self._reference_passes.run(lambda: self._passes.run(lambda: self._loss(examples)))
 
     def _finisher(self) -> Callable[[PreTrainedModel], None]:
-        stop_ids = self.examples.renderer.stop_ids(self.model)
-        return lambda model: setattr(model.generation_config, "eos_token_id", stop_ids or None)
+        config = token_config(self.examples.renderer.stop_ids(self.model), self.tokenizer)
+        return lambda model: setattr(model, "generation_config", config)

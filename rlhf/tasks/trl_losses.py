@@ -5,6 +5,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 import datasets
+from accelerate.utils import patch_environment
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -64,8 +65,10 @@ class TrlLoss:
         given = {"model": model, "processing_class": copy.deepcopy(tokenizer)}
         # It wants rows to start with. These are never trained on.
         row = {"prompt": "a", "chosen": " b", "rejected": " c"} if self._is_dpo else {"input_ids": [0, 0]}
+        # The models are sharded and cast already, whatever the launcher has asked accelerate for.
+        as_placed = patch_environment(accelerate_use_fsdp="false", accelerate_mixed_precision="no")
         try:
-            with tempfile.TemporaryDirectory() as folder, quiet_transformers(), silenced():
+            with tempfile.TemporaryDirectory() as folder, quiet_transformers(), silenced(), as_placed:
                 given["train_dataset"] = datasets.Dataset.from_list([row])
                 if isinstance(recipe, DpoRecipe):
                     config = _one_device(DPOConfig(folder, beta=recipe.beta, **keys, **recipe.trl))

@@ -30,7 +30,9 @@ CASES = {
     "360M": Case("reward", "HuggingFaceTB/SmolLM2-360M-Instruct", {"pairs": 4}, 1),
     "LoRA": Case("grpo", "HuggingFaceTB/SmolLM2-135M-Instruct", {"batch_size": 8, "lora_rank": 16}, 2),
     "8-token prompts": Case("grpo", "small", {"prompt_tokens": 8}, 16),
-    "2,000-token prompts": Case("grpo", "small", {"prompt_tokens": 2000, "batch_size": 8}, 2),
+    "2,000-token prompts": Case(
+        "grpo", "small", {"prompt_tokens": 2000, "pair_tokens": 4000, "batch_size": 8}, 2
+    ),
     "replies up to 2,000": Case("grpo", "small", {"new_tokens": 2000, "batch_size": 8}, 2),
     "batch of 1": Case("ppo", "small", {"batch_size": 1, "group_size": 1}, 1),
     "batch of 256": Case("ppo", "small", {"batch_size": 256, "prompt_tokens": 32}, 32),

@@ -221,7 +221,7 @@ def test_a_row_past_the_limit_is_refused(tmp_path, name):
         ("a.csv", b"ask,good,bad\nq,a,b\n", r"ask, good, bad\. data\.columns"),
         ("a.csv", b"chosen,rejected\na,b\nYes, I do,no\n", "line 3: 3 cells under 2 headings"),
         ("a.csv", b'chosen,rejected\n"a,b\nc,d\n', "line 2: not valid CSV"),
-        ("a.xlsx", b"", r"must be a \.jsonl"),
+        ("a.xlsx", b"", r"must be a \.jsonl.*CSV UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):

@@ -170,6 +170,20 @@ def test_gradient_variance_matches_the_variance_of_explicit_gradients():
     assert found.variance == pytest.approx(float(torch.stack(gradients).var(dim=0).sum()), rel=1e-3)
 
 
+class Doubled(rlhf.Estimator):
+    def __call__(self, rollout):
+        return rlhf.Estimate(2 * MonteCarlo(0.99, "none")(rollout).advantages)
+
+
+def test_an_own_estimator_is_measured_on_the_same_rollouts(tmp_path):
+    variants = {"ppo": {}, "mine": {"algorithm.advantage": {"use": Doubled}}}
+    keys = {"steps": 1000, "eval_episodes": 1, "seeds": 1, "variance_rollouts": 3, "output": tmp_path}
+    found = rlhf.compare("cartpole-ppo-clip", variants=variants, **keys).result["gradient_variance"][0][
+        "estimators"
+    ]
+    assert found["Doubled()"]["variance"] == pytest.approx(4 * found["raw returns"]["variance"], rel=1e-3)
+
+
 def test_each_job_gets_gpus_of_its_own(policy_recipe, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")

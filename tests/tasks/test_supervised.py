@@ -69,10 +69,13 @@ def test_three_steps_equal_adam_on_the_written_out_loss(recipe, chat_model, task
 @pytest.mark.parametrize(
     "changes", [{"task": "sft", "sharding": "ddp"}, {"task": "dpo", "sharding": "fsdp"}], ids=str
 )
-def test_two_processes_and_a_resume_reach_the_same_weights(recipe, tmp_path, changes):
+def test_two_processes_and_a_resume_reach_the_same_weights(recipe, tmp_path, changes, monkeypatch):
     recipe |= {"task": changes["task"], "token_budget": 70, "batch_size": 5}
     whole = rlhf.train(recipe, output=tmp_path / "whole")
     rlhf.train(recipe, steps=1)
+    if changes["sharding"] == "fsdp":  # As `accelerate launch` asks for it.
+        for key in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"):
+            monkeypatch.setenv(key, "true")
     spread = rlhf.train(recipe | changes, processes=2)
     assert_close(*(load_file(run.model / "model.safetensors") for run in (spread, whole)), atol=2e-5, rtol=0)
 
@@ -109,6 +112,8 @@ def test_a_base_model_learns_to_write_its_example_and_stop(recipe, base_model, t
     [
         ({"prompt": "p", "completion": "c"}, [("p", "c")]),
         ({"question": "p", "answer": "c"}, [("p", "c")]),
+        ({"Question": "p", "Answer": "c"}, [("p", "c")]),
+        ({"prompt": "user", "messages": [USER, ASSISTANT, USER]}, [([USER], "assistant")]),
         ({"text": "c"}, [("", "c")]),
         ({"prompt": "p", "response_a": "a", "response_b": "c", "winner": "b"}, [("p", "c")]),
         (
@@ -120,6 +125,21 @@ def test_a_base_model_learns_to_write_its_example_and_stop(recipe, base_model, t
 def test_each_layout_gives_its_examples(tmp_path, row, expected):
     rows = read_examples(DataSettings(train=tiny.write_rows(tmp_path / "rows.jsonl", [row]))).train
     assert [(own.prompt, own.replies[0]) for own in rows] == expected
+
+
+def test_no_reply_is_learned_from_a_tie_or_against_its_scores(tmp_path, capsys):
+    rows = [ROWS[0] | {"score_chosen": own, "score_rejected": 2} for own in (1, 2, 3)]
+    assert main(["data", tiny.write_rows(tmp_path / "rows.jsonl", rows), "--sft"]) == 0
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 1 and "1 of 3 rows are usable" in printed.err
+
+
+def test_a_whole_text_is_not_wrapped_in_the_template(recipe, tmp_path):
+    rows = tiny.write_rows(tmp_path / "texts.jsonl", [{"text": "a"}, {"text": "<bos><turn>a<end>"}])
+    examples = rlhf.trainer(recipe, {"data.train": rows}, task="sft").examples
+    letter = tiny.make_tokenizer().convert_tokens_to_ids("a")
+    expected = [[tiny.BOS, letter, tiny.EOS], [tiny.BOS, tiny.TURN, letter, tiny.END]]
+    assert list(map(examples, examples.train)) == [([ids], 1) for ids in expected]
 
 
 def test_sft_holds_out_the_dialogues_that_rl_does(tmp_path):
