@@ -9,6 +9,8 @@ from rlhf.lm.packing import Ids
 
 GIB = 2**30
 MAX_DECODE_ROWS = 256
+# A larger micro-batch would take more memory, and be no faster.
+MOST_TOKENS = {"cpu": 2048, "cuda": 32768}
 # Values that a layer keeps for the backward pass, for each token, in multiples of the model's width.
 ACTIVATIONS_PER_WIDTH = 32
 
@@ -31,7 +33,7 @@ def token_budget(
 ) -> int:
     """Tokens in a micro-batch that goes through this many models. On a CPU they get `on_cpu` bytes."""
     memory = cache_memory(device) if device.type == "cuda" else on_cpu
-    return min(max(memory // (models * activation_bytes(config, dtype)), 384), 32768)
+    return min(max(memory // (models * activation_bytes(config, dtype)), 384), MOST_TOKENS[device.type])
 
 
 def cache_bytes(config: Any, dtype: torch.dtype) -> int:
