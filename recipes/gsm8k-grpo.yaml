@@ -1,5 +1,5 @@
 # GRPO on arithmetic word problems, rewarded for the right answer. It has not been run at full size.
-# Hardware: one GPU of 24 GB, by estimate
+# Hardware: by estimate, one GPU of 24 GB
 task: policy
 model: Qwen/Qwen2.5-1.5B-Instruct
 data: {train: openai/gsm8k, subset: main, eval_split: test, max_eval_rows: 256}

@@ -1,5 +1,5 @@
-# The same for all weights of a 7B chat model, sharded with FSDP2. It has not been run at full size.
-# Hardware: eight GPUs of 80 GB and 400 GB of main memory, by estimate
+# A reward model and PPO for all weights of a 7B chat model, sharded with FSDP2. It has not been run at full size.
+# Hardware: by estimate, eight GPUs of 80 GB, and main memory of 400 GB
 extends: ultrafeedback-lora
 stages:
   reward:

@@ -1,5 +1,5 @@
 # A reward model and PPO for a 1.5B chat model, with LoRA. It has not been run at full size.
-# Hardware: one GPU of 24 GB, by estimate
+# Hardware: by estimate, one GPU of 24 GB
 stages:
   reward:
     task: reward

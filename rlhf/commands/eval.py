@@ -25,6 +25,8 @@ def run(run: str, data: str | None, json: bool, flags: list[str], **options: Any
             result["after"].get("concerns", []),
         )
     for heading, *rows in tables:
-        print_table(heading, rows)
+        print_table(
+            heading, [[cell.replace(" (", "\n(") for cell in row] for row in rows]
+        )  # To fit 80 columns.
     for verdict in verdicts:
         print(f"- {verdict}")

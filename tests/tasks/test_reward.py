@@ -100,7 +100,7 @@ def test_the_loss_and_gradient_are_those_of_plain_transformers(reward_recipe, tm
 
     trainer.weights.step = lambda: None  # Leaves the gradients in place.
     assert trainer.step()["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    gradients = [[p.grad for p in side.parameters()] for side in (trainer.model, plain)]
+    gradients = [[p.grad.to_dense() for p in side.parameters()] for side in (trainer.model, plain)]
     assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
@@ -202,7 +202,9 @@ def test_margins_ties_smoothing_centring_and_rankings_give_the_formulas_gradient
     trainer.weights.step = lambda: None
     assert trainer.step()["loss"] == pytest.approx(expected.item(), abs=1e-5)
     assert_close(
-        *([p.grad for p in side.parameters()] for side in (trainer.model, plain)), atol=1e-4, rtol=1e-3
+        *([p.grad.to_dense() for p in side.parameters()] for side in (trainer.model, plain)),
+        atol=1e-4,
+        rtol=1e-3,
     )
     assert len(trained) == 4
 
