@@ -37,6 +37,8 @@ def run(file: str, sft: bool, flags: list[str]) -> None:
             print_json(line)
     note(f"{file} holds {kind}: {tally.kept:,} of {tally.seen:,} {tally.unit} are usable.")
     tally.report()
+    if kind == "prompts" and len(first.cells) > 2:
+        note("If they are preferences, name their columns: --data.columns='{chosen: NAME, rejected: NAME}'")
 
 
 def _pairs(record: Record, tally: Tally, keep_ties: bool) -> Iterator[dict[str, Any]]:

@@ -28,6 +28,8 @@ def gradient_variance(
     trainer: Any = jobs.trainer(recipe, changes)
     learner, points = trainer.learner, []
     for share in MEASURED_AT[recipe.task]:
+        if trainer.steps_done >= share * trainer.steps:  # One rollout has passed two of them.
+            continue
         while trainer.steps_done < share * trainer.steps:
             trainer.step()
         probes = list(map(trainer.probe, range(rollouts)))
