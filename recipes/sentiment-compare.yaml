@@ -1,5 +1,5 @@
 # For `rlhf compare`: a short sentiment-ppo, with a judge that training never sees.
-# Hardware: one CPU core and 4 GB for each run
+# Hardware: for each run, one CPU core and 4 GB
 extends: sentiment-ppo
 evaluation:
   judge: {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: positive}

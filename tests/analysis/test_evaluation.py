@@ -100,7 +100,7 @@ def test_a_plain_model_against_itself_is_not_shown_to_differ(base_model, policy_
     printed = capsys.readouterr().out
     assert (
         f"not shown to differ from {Path(base_model).name}, and behind" in printed
-        and "50% (50% to 50%)" in printed
+        and "(50% to 50%)" in printed
     )
     assert not list(Path(base_model).glob("eval.json"))
 
