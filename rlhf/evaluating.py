@@ -33,8 +33,8 @@ def evaluate(
     **keys: Any,
 ) -> dict[str, Any]:
     """`source` is a finished run, or a language model. A policy run keeps the result, and reports it."""
-    changes = {"data.eval": str(data), "data.max_eval_rows": ROWS_OF_A_GIVEN_FILE} if data else {}
-    changes |= {**(overrides or {}), **keys}
+    rows = {"data.eval": str(data), "data.eval_split": None, "data.max_eval_rows": ROWS_OF_A_GIVEN_FILE}
+    changes = {**(rows if data else {}), **(overrides or {}), **keys}
     run = find_run(Path(source))
     if run and (recipe := recipe_of(run)).task in ("reward", "control"):
         return _by_trainer(run, recipe, changes)

@@ -35,6 +35,8 @@ def import_home(home: str, wanted: str) -> ModuleType:
     is_file = home.endswith(".py")
     if is_file and not Path(home).is_file():
         raise UserError(f"There is no file {home} for {wanted}.")
+    if is_file and (running := _running_module(home)):
+        return running
     # As when Python runs a script, the user's code can import what lies beside it.
     if (folder := str(Path(home).parent if is_file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
@@ -46,6 +48,15 @@ def import_home(home: str, wanted: str) -> ModuleType:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
+
+
+def _running_module(file: str) -> ModuleType | None:
+    """A script that trains and then evaluates with its own function would otherwise run itself for ever."""
+    path = Path(file).resolve()
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "<module>" and Path(frame.f_code.co_filename).resolve() == path:
+            return sys.modules.get(frame.f_globals["__name__"])
+    return None
 
 
 def reference_to(code: str | Callable[..., Any]) -> str:

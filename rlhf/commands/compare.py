@@ -48,10 +48,10 @@ def _split(text: str) -> list[str]:
     """As the items of a YAML list, so that a value may be a list or a mapping."""
     source = f"[{text}]"
     try:
-        items = yaml.compose(source, yaml.SafeLoader).value
+        listed: Any = yaml.compose(source, yaml.SafeLoader)
     except yaml.YAMLError:
         return []
     return [
         item.value if isinstance(item.value, str) else source[item.start_mark.index : item.end_mark.index]
-        for item in items
+        for item in listed.value
     ]

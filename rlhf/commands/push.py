@@ -1,4 +1,4 @@
-"""`rlhf push`. No key of a recipe uploads anything, so running somebody's recipe cannot."""
+"""`rlhf push`. No key of a recipe uploads a model, so running somebody's recipe cannot."""
 
 from pathlib import Path
 

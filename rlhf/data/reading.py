@@ -36,6 +36,8 @@ def usable_examples(record: Record, tally: Tally) -> list[ReplyRow]:
     rows = [row for row in example_rows(record) if text_of(row.replies[0]).strip()]
     if not rows:
         tally.drop("have no reply to learn, or none that won", record.where)
+    elif not (rows[0].prompt or rows[0].is_document):
+        tally.note("have no prompt", record.where)
     return rows
 
 

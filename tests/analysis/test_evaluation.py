@@ -1,6 +1,7 @@
 """`rlhf eval`: its estimators against enumeration, and the command against plain `transformers`."""
 
 import json
+import runpy
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -128,3 +129,14 @@ def test_reward_models_and_control_policies_get_their_runs_own_figures(reward_re
 def test_faults_are_named(base_model, capsys, flags, message):
     assert main(["eval", base_model, *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_script_can_evaluate_the_run_that_its_own_function_rewarded(policy_recipe, tmp_path):
+    lines = [
+        "import rlhf",
+        "def one(completions): return [1.0] * len(completions)",
+        f"run = rlhf.train({policy_recipe!r}, rewards=[{{'function': one}}])",
+        "result = rlhf.evaluate(run.path, samples=1)",
+    ]
+    (script := tmp_path / "script.py").write_text("\n".join(lines))
+    assert runpy.run_path(str(script))["result"]["after"]["reward"]["mean"] == 1

@@ -1,9 +1,11 @@
 """Reports hold the logged numbers, keep text as text, and lay out well in a real browser."""
 
+import json
 import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,3 +135,9 @@ def test_the_command_groups_seeds_and_replaces_only_reports(tmp_path, monkeypatc
     with (tmp_path / "a0" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9')
     assert "has not finished" in Page(rlhf.report("a0")).text
+
+
+def test_a_run_of_an_earlier_release_gets_a_report(tmp_path):
+    stored = Path(__file__).parents[1] / "runs" / "checkpoint-1" / "run"
+    sample = json.loads((stored / "samples.jsonl").read_text("utf-8").splitlines()[0])
+    assert sample["prompt"] in Page(rlhf.report(stored, output=tmp_path / "old.html")).text
