@@ -65,9 +65,10 @@ def shareable(value: Any, key: str = "") -> Any:
         return [shareable(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    if {"args", "env_args"} & set(key.split(".")):
+    sections = set(key.split("."))
+    if sections & {"args", "env_args"}:
         return "…"
-    if (path := Path(value)).is_absolute():
+    if (path := Path(value)).is_absolute() and not sections & {"system", "stop"}:
         return f"{path.parent.name}/model" if path.name == "model" else path.name
     return value
 
