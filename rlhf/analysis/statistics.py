@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import combinations
 from typing import Any, TypedDict
 
@@ -61,13 +62,13 @@ def pair_tests(
     """
     from statsmodels.stats.multitest import multipletests
 
+    @cache
+    def grain(measure: str) -> float:
+        return _grain([value for own in results[measure].values() for value in own.values()])
+
     tests: list[dict[str, Any]] = [
         {"measure": measure, "first": first, "second": second}
-        | _test(
-            by_variant[first],
-            by_variant[second],
-            _grain([value for own in by_variant.values() for value in own.values()]),
-        )
+        | _test(by_variant[first], by_variant[second], grain(measure))
         for measure, by_variant in results.items()
         for first, second in combinations([name for name, own in by_variant.items() if len(own) > 1], 2)
         if yardsticks is None or yardsticks[first] == yardsticks[second]
