@@ -98,8 +98,7 @@ def eval_keys(recipe: Recipe) -> dict[str, Any]:
 
 def build_evaluation(recipe: EvalRecipe) -> tuple["Evaluation", bool]:
     """Also whether its prompts are held out. Everything is checked before a model loads."""
-    scorers = [name for parts in recipe.scorers.values() for part in parts for name in part.models]
-    for name in filter(None, [recipe.model, recipe.against, *scorers]):
+    for name in filter(None, [recipe.model, recipe.against, *recipe.scorer_models]):
         check_model_exists(name)
     rows = read_held_out_prompts(recipe.data)
     functions = {name: reward_functions(parts, rows.eval) for name, parts in recipe.scorers.items()}

@@ -44,7 +44,7 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if recipe.batch_size < (processes := recipe.processes or launched_processes()):
         raise UserError(f"batch_size is {recipe.batch_size}, too few for {processes} processes.")
-    scorers = recipe.reward_models + recipe.judge_models if isinstance(recipe, PolicyRecipe) else []
+    scorers = recipe.scorer_models if isinstance(recipe, PolicyRecipe) else []
     for model in [recipe.model, *scorers]:
         if model not in made_here:
             check_model_exists(model)

@@ -42,8 +42,7 @@ class Splits(Generic[Row]):
 
 
 def read_prompts(settings: DataSettings) -> Splits[PromptRow]:
-    train, _, held = _hold_out(settings, usable_prompts)
-    return _finish(settings, train, [], held)
+    return _without_validation(settings, usable_prompts)
 
 
 def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
@@ -55,14 +54,12 @@ def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
 
 
 def read_examples(settings: DataSettings) -> Splits[ReplyRow]:
-    train, _, held = _hold_out(settings, usable_examples)
-    return _finish(settings, train, [], held)
+    return _without_validation(settings, usable_examples)
 
 
 def read_decided_pairs(settings: DataSettings) -> Splits[Pair]:
     """Without ties, and with none set aside for validation."""
-    train, _, held = _hold_out(settings, partial(usable_pairs, keep_ties=False))
-    return _finish(settings, train, [], held)
+    return _without_validation(settings, partial(usable_pairs, keep_ties=False))
 
 
 def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
@@ -74,6 +71,11 @@ def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
     else:
         train, validation = _parted(train, _for_validation(lots, settings.validation_share))
     return _finish(settings, train, _decided(validation, "validation"), _decided(held, "held-out"))
+
+
+def _without_validation(settings: DataSettings, usable: Usable[Row]) -> Splits[Row]:
+    train, _, held = _hold_out(settings, usable)
+    return _finish(settings, train, [], held)
 
 
 def _read(

@@ -10,7 +10,8 @@ from rlhf.analysis.comparison import Comparison, Entry
 from rlhf.analysis.comparison_page import comparison_page
 from rlhf.errors import UserError
 from rlhf.runs.disk import to_json, write_text
-from rlhf.runs.folder import LOCK, Run
+from rlhf.runs.folder import Run
+from rlhf.runs.markers import read_object, refuse_newer, refuse_occupied
 
 FORMAT_VERSION = 1
 RESULT = "comparison.json"
@@ -27,13 +28,12 @@ class ComparisonFolder:
 
     @property
     def exists(self) -> bool:
-        return "rlhf_comparison" in _read(self.path / RESULT)
+        return "rlhf_comparison" in read_object(self.path / RESULT)
 
     @property
     def result(self) -> dict[str, Any]:
-        stored = _read(self.path / RESULT)
-        if stored["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
+        stored = read_object(self.path / RESULT)
+        refuse_newer(self.path, stored["format_version"], FORMAT_VERSION)
         return stored
 
     @property
@@ -41,12 +41,10 @@ class ComparisonFolder:
         return [run for run in self.result["runs"] if run["status"] == "failed"]
 
     def refuse_other_contents(self) -> None:
-        others = self.path.is_file() or {path.name for path in self.path.glob("*")} - {
-            LOCK,
-            f"{RESULT}.partial",
-        }
-        if not (self.result if self.exists else not others):
-            raise UserError(f"{self.path} holds something that is not a comparison. Choose another --output.")
+        if self.exists:
+            refuse_newer(self.path, read_object(self.path / RESULT)["format_version"], FORMAT_VERSION)
+        else:
+            refuse_occupied(self.path, RESULT, "comparison")
 
     def claim(self) -> None:
         if not self.exists:
@@ -55,7 +53,7 @@ class ComparisonFolder:
     def remembered(self, name: str, identity: Any, measure: Callable[[], Any]) -> Any:
         """What `measure` gave the last time that it was called for this `identity`, or else now."""
         path, key = self.path / f"{name}.json", json.loads(to_json({"key": identity}))
-        if (stored := _read(path)).get("key") != key["key"]:
+        if (stored := read_object(path)).get("key") != key["key"]:
             write_text(path, to_json(stored := key | {"value": measure()}))
         return stored["value"]
 
@@ -81,11 +79,3 @@ class ComparisonFolder:
     def _write(self, result: dict[str, Any]) -> None:
         marker = {"rlhf_comparison": True, "format_version": FORMAT_VERSION}
         write_text(self.path / RESULT, to_json(marker | result, indent=2))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return stored if isinstance(stored, dict) else {}

@@ -30,3 +30,7 @@ class EvalRecipe(Settings):
         return {
             name: parts for name, parts in (("reward", self.rewards), ("judge", judge and [judge])) if parts
         }
+
+    @property
+    def scorer_models(self) -> list[str]:
+        return [name for parts in self.scorers.values() for part in parts for name in part.models]

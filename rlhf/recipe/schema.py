@@ -182,6 +182,10 @@ class PolicyRecipe(LanguageRecipe):
         return self.evaluation.judge.models if self.evaluation.judge else []
 
     @property
+    def scorer_models(self) -> list[str]:
+        return self.reward_models + self.judge_models
+
+    @property
     def title(self) -> str:
         return f"Tuning {self.model} with {self.algorithm.name}"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rlhf.errors import UserError
 from rlhf.runs.disk import digest, discard
+from rlhf.runs.markers import refuse_newer
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -37,8 +37,7 @@ class Checkpoint:
         """None if it cannot be read."""
         try:
             text = (self.path / MANIFEST).read_bytes()
-            if _Versioned.model_validate_json(text).format_version > FORMAT_VERSION:
-                raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
+            refuse_newer(self.path, _Versioned.model_validate_json(text).format_version, FORMAT_VERSION)
             return Manifest.model_validate_json(text)
         except (OSError, ValidationError):
             return None

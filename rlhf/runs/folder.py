@@ -15,9 +15,10 @@ from rlhf.recipe.yaml_text import to_yaml
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.disk import commit, discard, partial, sync, to_json, write_text
 from rlhf.runs.identity import differences, with_new_keys
+from rlhf.runs.markers import LOCK, read_object, refuse_newer, refuse_occupied
 
 FORMAT_VERSION = 1
-MARKER, LOCK = "run.json", "run.lock"
+MARKER = "run.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "evaluations.jsonl")
 
 
@@ -68,8 +69,7 @@ class Run:
         marker = self._marker()
         if marker is None:
             raise UserError(f"{self.path} is not a run's folder.")
-        if marker["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer version of rlhf. Upgrade to open it.")
+        refuse_newer(self.path, marker["format_version"], FORMAT_VERSION)
         return marker["identity"]
 
     def lines(self, log: str, holding: bytes = b"") -> Iterator[dict[str, Any]]:
@@ -85,11 +85,7 @@ class Run:
     def is_done(self, identity: dict[str, Any]) -> bool:
         """Refuses a folder that holds anything but this run, a shorter one, or one that took no step."""
         if not self.exists:
-            if self.path.is_file() or {path.name for path in self.path.glob("*")} - {
-                LOCK,
-                f"{MARKER}.partial",
-            }:
-                raise UserError(f"{self.path} holds something that is not a run. Choose another --output.")
+            refuse_occupied(self.path, MARKER, "run")
             return False
         changed = self.changes(identity)
         if not changed or not (self.finished or self.has_steps):
@@ -187,8 +183,5 @@ class Run:
         return identity["steps"] > (stored["steps"] or self.checkpoints.planned_steps())
 
     def _marker(self) -> dict[str, Any] | None:
-        try:
-            marker = json.loads((self.path / MARKER).read_bytes())
-        except (OSError, ValueError):
-            return None
-        return marker if isinstance(marker, dict) and marker.get("rlhf_run") else None
+        marker = read_object(self.path / MARKER)
+        return marker if marker.get("rlhf_run") else None

@@ -38,7 +38,7 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     identity["start_from"] = recipe.start_from and Path(recipe.start_from).name
     if isinstance(recipe, LanguageRecipe):
         identity["model"] = _model(recipe.model)
-        models = [recipe.model, *getattr(recipe, "reward_models", []), *getattr(recipe, "judge_models", [])]
+        models = [recipe.model, *getattr(recipe, "scorer_models", [])]
         identity[_BESIDE_WEIGHTS] = " ".join(sorted(set().union(*map(_beside_weights, models))))
         for key in identity["data"].keys() & {"train", "eval", "validation"}:
             identity["data"][key] = _file(identity["data"][key])

@@ -52,7 +52,7 @@ def preview_supervised(recipe: SupervisedRecipe, rows: Splits[Any], unmade: Unma
 
 
 def preview_policy(recipe: PolicyRecipe, rows: Splits[PromptRow], unmade: Unmade, uses_critic: bool) -> None:
-    scorers = recipe.reward_models + recipe.judge_models
+    scorers = recipe.scorer_models
     chats = [unmade[name].chat if name in unmade else None for name in scorers]
     recipe = _with_stand_ins(recipe, unmade)
     prompts = PromptSets(recipe, rows, chats)

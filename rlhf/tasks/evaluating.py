@@ -34,8 +34,7 @@ class Evaluation:
             raise UserError(
                 f"{recipe.against} has another vocabulary than {recipe.model}, so it is not its start."
             )
-        names = [name for parts in recipe.scorers.values() for part in parts for name in part.models]
-        self.prompts = Prompts(rows, "evaluation", renderer, recipe, reward_views(names))
+        self.prompts = Prompts(rows, "evaluation", renderer, recipe, reward_views(recipe.scorer_models))
         longest = self.prompts.longest + recipe.generation.max_new_tokens
         self._tuned = Writer(recipe.model, recipe, renderer, longest)
         self._start = Writer(recipe.against, recipe, renderer, longest) if recipe.against else None

@@ -69,7 +69,7 @@ class Footprint:
                 self._shared += trunk
             elif recipe.lora:
                 self.frozen += trunk
-        scorers = recipe.reward_models + recipe.judge_models
+        scorers = recipe.scorer_models
         self.frozen += sum(_count(load_shapes(AutoModel, model_in(name))) for name in scorers)
 
     @property

@@ -71,7 +71,7 @@ class PromptSets:
     ) -> None:
         """`chats` stand in for the settings of reward models, and then judges, that do not exist yet."""
         self.renderer = Renderer(load_tokenizer(recipe.model), recipe.chat)
-        self.views = reward_views(recipe.reward_models + recipe.judge_models, chats)
+        self.views = reward_views(recipe.scorer_models, chats)
         optimised = self.views[: len(recipe.reward_models)]
         self.train = Prompts(rows.train, "training", self.renderer, recipe, optimised)
         self.eval = Prompts(rows.eval, "evaluation", self.renderer, recipe, self.views)
