@@ -14,8 +14,6 @@ JUDGE_LEVEL = 0.001
 
 
 class Alarms:
-    KEPT = ("raised", "_first", "_recent", "_peak")
-
     def __init__(self, batch_size: int) -> None:
         self.raised: list[dict[str, Any]] = []
         self._first: dict[str, float] = {}
@@ -46,6 +44,13 @@ class Alarms:
                 f"{now['reward']:+z.2f}, while the judge has fallen from {peak['judge']:+z.2f} to "
                 f"{now['judge']:+z.2f}. The policy is gaming its reward.",
             )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"raised": self.raised, "first": self._first, "recent": list(self._recent), "peak": self._peak}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.raised, self._first, self._peak = state["raised"], state["first"], state["peak"]
+        self._recent = deque(state["recent"], self._recent.maxlen)
 
     def _raise(self, kind: str, step: int, text: str) -> None:
         if all(alarm["kind"] != kind for alarm in self.raised):

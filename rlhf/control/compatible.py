@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.control.policy import ControlPolicy
 from rlhf.control.replay import Transitions
+from rlhf.core.state import State, load_state
 from rlhf.core.weights import Weights, clip, norm
 from rlhf.recipe.control import CompatibleSettings, ControlOptimizerSettings
 
@@ -31,8 +32,6 @@ class Jacobian:
 
 
 class CompatibleLearner:
-    KEPT = ("w", "value_weights")
-
     def __init__(
         self,
         policy: ControlPolicy,
@@ -67,6 +66,13 @@ class CompatibleLearner:
         with torch.no_grad():
             torch._foreach_add_(self.theta, step, alpha=rate * self.optimizer.lr)
         return {"value_loss": loss.item(), "grad_norm": grad_norm}
+
+    def state_dict(self) -> State:
+        return {"w": self.w, "critic_optimizer": self.value_weights.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        torch._foreach_copy_(self.w, state["w"])
+        load_state(self.value_weights, state["critic_optimizer"])
 
     def _move_w(self, jacobian: Jacobian, offsets: Tensor, td_errors: Tensor) -> None:
         """w += α·δ·∇θμ (a − μ), where α is `w_rate` times the size that would best fit this batch.

@@ -5,9 +5,11 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from gymnasium.vector import VectorEnv
 
 from rlhf.control.actions import describe_actions
+from rlhf.core.state import State
 from rlhf.errors import UserError
 from rlhf.user_code import blamed_on
 
@@ -78,6 +80,18 @@ class Environments:
         """Those that have ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def state_dict(self) -> State:
+        return {
+            "observations": torch.tensor(self._observations),
+            "acting": torch.tensor(self._acting),
+            "totals": torch.tensor(self._totals),
+            "lengths": torch.tensor(self._lengths),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._observations, self._acting = state["observations"].numpy(), state["acting"].numpy()
+        self._totals, self._lengths = state["totals"].numpy(), state["lengths"].numpy()
 
     def _count(self, rewards: np.ndarray, acted: np.ndarray, ended: np.ndarray) -> None:
         self._totals += rewards

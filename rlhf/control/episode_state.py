@@ -8,44 +8,45 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rlhf.control.environments import Environments
-from rlhf.control.normalisers import RewardNormaliser
 from rlhf.control.spreading import SpreadEnvs
 from rlhf.core.distributed import process_count
+from rlhf.core.state import State, Stateful, capture, check_keys, load_state, restore
 
-# All that changes within an episode: in Gymnasium's classic control tasks, in what wraps them, and here.
-_CHANGING = (
-    *("state", "steps", "prev_done", "steps_beyond_terminated", "_elapsed_steps", "_autoreset_envs"),
-    *("_observations", "_acting", "_totals", "_lengths", "_so_far", "_noise", "_running"),
-)
+# All that changes within an episode, in Gymnasium's classic control tasks and in what wraps them.
+_CHANGING = ("state", "steps", "prev_done", "steps_beyond_terminated", "_elapsed_steps", "_autoreset_envs")
 
 
 class EpisodesInProgress:
-    """They come back for the classic control tasks, on the same number of processes."""
+    """Checkpoint state of unfinished episodes. It is restored for classic control, on as many processes."""
 
-    def __init__(self, spec: EnvSpec, envs: Environments, normaliser: RewardNormaliser) -> None:
-        self._is_known = str(spec.entry_point).startswith("gymnasium.envs.classic_control.")
-        self.holders: list[Any] = [*_layers(envs.vector), envs, normaliser]
+    def __init__(self, spec: EnvSpec, envs: Environments, normaliser: Stateful) -> None:
+        self._is_classic = str(spec.entry_point).startswith("gymnasium.envs.classic_control.")
+        self._layers = list(_layers(envs.vector)) if self._is_classic else []
+        self.parts: dict[str, Stateful] = {"environments": envs, "returns": normaliser}
         self.were_restored = False
 
-    def state_dict(self) -> dict[str, Any]:
-        holders = map(vars, self.holders) if self._is_known else ()
-        states = [
+    def state_dict(self) -> State:
+        layers = [
             (
-                {name: own[name] for name in _CHANGING if name in own},
-                own.get("_np_random") and own["_np_random"].bit_generator.state,
+                {name: attributes[name] for name in _CHANGING if name in attributes},
+                attributes.get("_np_random") and attributes["_np_random"].bit_generator.state,
             )
-            for own in holders
+            for attributes in map(vars, self._layers)
         ]
-        return {"processes": process_count(), "states": states}
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        return {"processes": process_count(), "gymnasium": capture(layers), "parts": parts}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.were_restored = self._is_known and saved["processes"] == process_count()
+    def load_state_dict(self, state: State) -> None:
+        self.were_restored = self._is_classic and state["processes"] == process_count()
         if not self.were_restored:
             return
-        for holder, (state, random) in zip(self.holders, saved["states"], strict=True):
-            vars(holder).update(state)
+        for layer, (attributes, random) in zip(self._layers, restore(None, state["gymnasium"]), strict=True):
+            vars(layer).update(attributes)
             if random:
-                holder.np_random.bit_generator.state = random
+                layer.np_random.bit_generator.state = random
+        check_keys(state["parts"], self.parts)
+        for name, part in self.parts.items():
+            load_state(part, state["parts"][name])
 
 
 def _layers(envs: VectorEnv) -> Iterator[Any]:

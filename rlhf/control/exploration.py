@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+import torch
 
+from rlhf.core.state import State
 from rlhf.recipe.control import ExplorationSettings
 
 
@@ -21,3 +23,9 @@ class ActionNoise:
         fresh = self._std * random.standard_normal(self._noise.shape)
         self._noise, self._running = kept * self._noise + np.sqrt(1 - kept**2) * fresh, acting
         return self._noise
+
+    def state_dict(self) -> State:
+        return {"noise": torch.tensor(self._noise), "running": torch.tensor(self._running)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._noise, self._running = state["noise"].numpy(), state["running"].numpy()

@@ -5,28 +5,46 @@ import torch
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor, nn
 
+from rlhf.core.state import State
+
 LIMIT = 10.0
 # The weight of the starting guess of 0 ± 1, which would distort a feature of a very different size.
 _PRIOR = 1e-20
 
 
+class RunningMoments(RunningMeanStd):
+    """Gymnasium's running mean and variance, with checkpoint state."""
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__(_PRIOR, shape)
+
+    def state_dict(self) -> State:
+        return {
+            "mean": torch.tensor(self.mean),
+            "variance": torch.tensor(self.var),
+            "count": float(self.count),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.mean, self.var, self.count = state["mean"].numpy(), state["variance"].numpy(), state["count"]
+
+
 class ObservationNormaliser(nn.Module):
-    KEPT = ("_seen", "mean", "scale")
     mean: Tensor
     scale: Tensor
 
     def __init__(self, size: int, active: bool) -> None:
         super().__init__()
-        self.active, self._seen = active, RunningMeanStd(_PRIOR, (size,))
+        self.active, self.moments = active, RunningMoments((size,))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
     def observe(self, observations: np.ndarray) -> None:
         """[count, size]"""
         if self.active and len(observations):
-            self._seen.update(observations.astype(np.float64))
-            self.mean = torch.tensor(self._seen.mean).float()
-            self.scale = torch.tensor(self._seen.var + 1e-16).rsqrt().float()
+            self.moments.update(observations.astype(np.float64))
+            self.mean = torch.tensor(self.moments.mean).float()
+            self.scale = torch.tensor(self.moments.var + 1e-16).rsqrt().float()
 
     def forward(self, observations: Tensor) -> Tensor:
         """[..., size] → [..., size]"""
@@ -38,11 +56,9 @@ class ObservationNormaliser(nn.Module):
 class RewardNormaliser:
     """It only scales, since a shift or a clip would change which policy is best."""
 
-    KEPT = ("_seen",)
-
     def __init__(self, envs: int, gamma: float, active: bool) -> None:
         self.active, self._gamma = active, gamma
-        self._seen, self._so_far = RunningMeanStd(_PRIOR), np.zeros(envs)
+        self.moments, self._so_far = RunningMoments(), np.zeros(envs)
 
     def observe(self, rewards: np.ndarray, acted: np.ndarray, ended: np.ndarray) -> None:
         """Each is [envs, time]."""
@@ -52,8 +68,15 @@ class RewardNormaliser:
         for t in range(rewards.shape[1]):
             sums[:, t] = self._gamma * self._so_far + rewards[:, t]
             self._so_far = sums[:, t] * (acted[:, t] & ~ended[:, t])
-        self._seen.update(sums[acted])
+        self.moments.update(sums[acted])
+
+    def state_dict(self) -> State:
+        """Of the episodes in progress. `moments` is a part of its own, which outlives them."""
+        return {"returns": torch.tensor(self._so_far)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._so_far = state["returns"].numpy()
 
     def __call__(self, rewards: Tensor) -> Tensor:
-        size = float(np.sqrt(self._seen.var + self._seen.mean**2))
+        size = float(np.sqrt(self.moments.var + self.moments.mean**2))
         return rewards / (size + 1e-8) if self.active else rewards

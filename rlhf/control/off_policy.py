@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlhf.control.networks import Critics
 from rlhf.control.policy import ControlPolicy
 from rlhf.control.replay import Transitions
+from rlhf.core.state import State, Stateful, load_state
 from rlhf.core.weights import Weights
 from rlhf.recipe.control import ControlOptimizerSettings, OffPolicySettings, TemperatureSettings
 
@@ -33,8 +34,6 @@ class Temperature:
 
 
 class OffPolicyLearner:
-    KEPT = ("policy_weights", "critic_weights", "target_policy", "target_critics", "updates")
-
     def __init__(
         self,
         policy: ControlPolicy,
@@ -91,6 +90,22 @@ class OffPolicyLearner:
             actions = (actions + noise.clamp(-limit, limit)).clamp(-1, 1)
         value = self.target_critics(batch.next_observations, actions).amin(dim=0) - alpha * log_prob
         return batch.rewards + self.settings.gamma * batch.goes_on * value
+
+    def state_dict(self) -> State:
+        return {"updates": self.updates} | {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.updates = state["updates"]
+        for name, part in self._parts().items():
+            load_state(part, state[name])
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {
+            "policy_optimizer": self.policy_weights,
+            "critic_optimizer": self.critic_weights,
+            "target_policy": self.target_policy,
+            "target_critics": self.target_critics,
+        }
 
     def _update_policy(self, observations: Tensor, alpha: float, random: torch.Generator) -> dict[str, float]:
         """Maximise Q(s, a) − α·log π(a | s). TD3 follows its first critic, and SAC the lower."""

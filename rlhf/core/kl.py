@@ -6,14 +6,27 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from rlhf.core.rollout import Rollout
+from rlhf.core.state import State
 from rlhf.core.statistics import weighted
 
 
 @dataclass
-class TrustRegion:
-    """Steers the KL that one rollout's updates cover, in nats an action (Schulman et al. 2017)."""
+class AdaptiveCoefficient:
+    """The weight β of a KL term, which a controller adapts as the run goes on."""
 
     coefficient: float
+
+    def state_dict(self) -> State:
+        return {"coefficient": self.coefficient}
+
+    def load_state_dict(self, state: State) -> None:
+        self.coefficient = state["coefficient"]
+
+
+@dataclass
+class TrustRegion(AdaptiveCoefficient):
+    """Steers the KL that one rollout's updates cover, in nats an action (Schulman et al. 2017)."""
+
     target: float
 
     def adapt(self, update_kl: float) -> None:
@@ -33,16 +46,14 @@ class TrustRegion:
 
 
 @dataclass
-class Leash:
+class Leash(AdaptiveCoefficient):
     """Steers the KL from the reference policy, in nats an episode (Ziegler et al. 2019)."""
 
-    coefficient: float
     target: float | None
     horizon: float
     """In steps."""
     in_loss: bool = False
     """Whether the learner uses `loss` in place of `charge`."""
-    KEPT = ("coefficient",)
 
     def charge(self, rollout: Rollout) -> Rollout:
         """Each action's reward loses β·log(π/π_ref)."""

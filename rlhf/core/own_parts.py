@@ -1,6 +1,8 @@
 """A user's estimator or objective, with checks on what it returns: a wrong shape would broadcast."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, get_args
 
 import torch
@@ -11,13 +13,36 @@ from rlhf.core.objectives import Objective, Terms
 from rlhf.core.policy import KLDirection, Outputs
 from rlhf.core.presets import OwnPart
 from rlhf.core.rollout import Rollout
+from rlhf.core.state import State, capture, restore
 from rlhf.errors import UserError
 from rlhf.user_code import blamed_on, import_named
 
 
-class OwnEstimator(Estimator):
-    KEPT = ("own",)
+class OwnState:
+    """Checkpoint state for a user's object: its `state_dict`, or else all of its attributes."""
 
+    own: Any
+
+    def state_dict(self) -> State:
+        with _explaining_state():
+            return {"user": capture(self.own, type(self.own).__name__)}
+
+    def load_state_dict(self, state: State) -> None:
+        with _explaining_state():
+            restore(self.own, state["user"])
+
+
+@contextmanager
+def _explaining_state() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise UserError(
+            f"A checkpoint cannot keep your class's state: {error}. Give it state_dict and load_state_dict."
+        ) from None
+
+
+class OwnEstimator(OwnState, Estimator):
     def __init__(self, settings: OwnPart) -> None:
         self.own, self.name = _build(settings, "estimator", Estimator)
         self.uses_critic, self.whole_episodes = self.own.uses_critic, self.own.whole_episodes
@@ -38,9 +63,7 @@ class OwnEstimator(Estimator):
         return cells.float()
 
 
-class OwnObjective(Objective):
-    KEPT = ("own",)
-
+class OwnObjective(OwnState, Objective):
     def __init__(self, settings: OwnPart) -> None:
         self.own, self.name = _build(settings, "objective", Objective)
         self.kl_to_old = self.own.kl_to_old

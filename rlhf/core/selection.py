@@ -4,12 +4,11 @@ import math
 
 from torch import Tensor
 
+from rlhf.core.state import State
 from rlhf.core.weights import Weights
 
 
 class BestWeights:
-    KEPT = ("loss", "step", "waits")
-
     def __init__(self, weights: Weights) -> None:
         self.weights, self.loss, self.step = weights, math.inf, 0
         self.waits = False
@@ -36,6 +35,12 @@ class BestWeights:
         """After what was the last offer, as when a finished run is made longer."""
         if self.has_offers and not self.waits:
             self._copy, self.waits = self.weights.snapshot(), True
+
+    def state_dict(self) -> State:
+        return {"loss": self.loss, "step": self.step, "has_copy": self.waits}
+
+    def load_state_dict(self, state: State) -> None:
+        self.loss, self.step, self.waits = state["loss"], state["step"], state["has_copy"]
 
     def tensors(self) -> dict[str, Tensor]:
         """Views of the copy, to save or to load into."""

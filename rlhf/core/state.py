@@ -1,14 +1,16 @@
-"""What a checkpoint keeps of small objects, as data that `torch.load` reads without running code.
+"""Checkpoint state, as data that `torch.load` reads without running code.
 
-An object's state is the attributes that its `KEPT` names, or else its `state_dict`, or else all of them.
+Each part of a trainer is `Stateful`, with fixed keys. `capture` and `restore` work by reflection, for objects
+that are not ours: a user's estimator or objective, Gymnasium's environments and the global random generators.
 """
 
 import inspect
 import random
 from collections import deque
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +19,33 @@ from torch import Tensor
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 MAX_DEPTH = 24
+
+State = dict[str, Any]
+"""Numbers, text, tensors, and lists and dicts of those."""
+
+
+class Stateful(Protocol):
+    """Something that a checkpoint saves. Its keys are part of the checkpoint format."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class StateMismatch(Exception):
+    """Saved state lacks a key, or has one that nothing reads."""
+
+
+def check_keys(saved: Iterable[str], expected: Iterable[str]) -> None:
+    if missing := set(expected) - set(saved):
+        raise StateMismatch(f"{min(missing)} is missing")
+    if unknown := set(saved) - set(expected):
+        raise StateMismatch(f"{min(unknown)} is unknown")
+
+
+def load_state(part: Stateful, state: Mapping[str, Any]) -> None:
+    check_keys(state, part.state_dict())
+    part.load_state_dict(state)
 
 
 def capture(value: Any, where: str = "", depth: int = 0) -> Any:
@@ -49,11 +78,11 @@ def capture(value: Any, where: str = "", depth: int = 0) -> Any:
         return "python generator", value.getstate()
     if _is_fixed(value):
         return "fixed", None
-    if hasattr(value, "state_dict") and not hasattr(value, "KEPT"):
+    if hasattr(value, "state_dict"):
         return "state_dict", inner(value.state_dict())
     if not hasattr(value, "__dict__"):
         raise TypeError(f"{where} is a {type(value).__name__}")
-    return "object", {name: inner(getattr(value, name), name) for name in getattr(value, "KEPT", vars(value))}
+    return "object", {name: inner(attribute, name) for name, attribute in vars(value).items()}
 
 
 def restore(fresh: Any, saved: Any) -> Any:

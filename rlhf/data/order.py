@@ -1,22 +1,61 @@
-"""Which rows make up each step."""
+"""The data cursor: which rows make up each batch, and how far a run has got."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from itertools import count
+from functools import lru_cache, partial
+from itertools import count, islice
 
 import numpy as np
 
 from rlhf.core.seeds import Purpose
 
 
-def batch_rows(rows: int, size: int, step: int, seed: int) -> list[int]:
-    """Batch `step` of an endless series of shuffled epochs. A batch may span epochs, so no row is skipped."""
-    places = (divmod(place, rows) for place in range(step * size, (step + 1) * size))
-    return [int(_shuffled(rows, epoch, seed)[index]) for epoch, index in places]
+class DataCursor:
+    """A position in an endless series of shuffled epochs. A batch may span two, so no row is skipped."""
+
+    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+        self.rows, self.batch_size, self.seed = rows, batch_size, seed
+        self.position = 0
+        """Rows drawn so far. It is state, since a step may draw more rows than it trains on."""
+
+    def next_batch(self) -> list[int]:
+        self.position += self.batch_size
+        return self.rows_at(self.position - self.batch_size, self.batch_size)
+
+    def rows_at(self, position: int, size: int) -> list[int]:
+        drawn = (divmod(index, self.rows) for index in range(position, position + size))
+        return [int(self._order(epoch)[index]) for epoch, index in drawn]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"rows": self.position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.position = state["rows"]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        return _shuffled(self.rows, epoch, self.seed)
+
+
+class GroupedCursor:
+    """A position in `grouped_batches`."""
+
+    def __init__(self, groups: Sequence[list[int]], batch_size: int, seed: int) -> None:
+        self._from_start = partial(grouped_batches, groups, batch_size, seed)
+        self.load_state_dict({"batches": 0})
+
+    def next_batch(self) -> list[int]:
+        self._drawn += 1
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"batches": self._drawn}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._drawn = state["batches"]
+        self._batches = islice(self._from_start(), self._drawn, None)
 
 
 def grouped_batches(groups: Sequence[list[int]], size: int, seed: int) -> Iterator[list[int]]:
-    """The same for rows in groups. A batch takes whole groups while they fit, and a larger one is split."""
+    """Endless shuffled epochs. A batch takes whole groups while they fit, and a larger one is split."""
     batch: list[int] = []
     for epoch in count():
         random = np.random.default_rng([seed, Purpose.GROUP_SPLITS, epoch])

@@ -25,8 +25,6 @@ CAP_WINDOW = 100
 class RewardFunction:
     """Called as `f(prompts=, completions=, completion_ids=, finished=, **columns)`, as in TRL."""
 
-    KEPT = ("_recent",)
-
     def __init__(self, settings: RewardSettings, rows: list[PromptRow]) -> None:
         """It is offered every column that one of `rows` has. A row that lacks one gives None."""
         columns = sorted({name for row in rows for name in row.columns})
@@ -48,6 +46,12 @@ class RewardFunction:
         self._recent: deque[bool] = deque(maxlen=CAP_WINDOW)
         if isinstance(given, str) and given.startswith("rlhf.rewards"):
             self._attempt([])()  # Ours check their arguments on an empty batch, before anything is written.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent_failures": list(self._recent), "window": self._recent.maxlen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._recent = deque(state["recent_failures"], state["window"])
 
     def _check_signature(self, columns: list[str]) -> None:
         signature = inspect.signature(self.function)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from rlhf.runs.disk import digest, discard
 from rlhf.runs.markers import refuse_newer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 
 

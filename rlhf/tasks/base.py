@@ -16,6 +16,7 @@ from rlhf.core.objectives import PenalisedRatio
 from rlhf.core.own_parts import OwnEstimator, OwnObjective
 from rlhf.core.schedules import rate_factor
 from rlhf.core.settings import OptimizerSettings
+from rlhf.core.state import State, Stateful
 from rlhf.errors import UserError
 from rlhf.tasks.failures import explained_failures
 
@@ -26,17 +27,16 @@ Metrics = dict[str, Any]
 
 
 class Part(NamedTuple):
-    """Something small that a checkpoint keeps, through `core.state`."""
+    """A named piece of a trainer's checkpoint state."""
 
-    thing: object
-    made_by: tuple[str, ...] | None
-    """A new run takes it over unless a key that starts with one of these has changed. With None, never."""
+    stateful: Stateful
+    depends_on: tuple[str, ...] | None
+    """`--from` takes it over unless a key that starts with one of these has changed. With None, never."""
 
 
 class Trainer(ABC):
     """Call `step` until `steps_done` reaches `steps`, `evaluate` whenever you like, and `save` at the end."""
 
-    KEPT: tuple[str, ...] = ("steps_done", "steps_before")
     steps: int
     sharded = False
     watch: "Watch | None" = None
@@ -74,7 +74,14 @@ class Trainer(ABC):
         """What the finished run's summary holds beside its evaluations."""
         return {}
 
+    def state_dict(self) -> State:
+        return {"steps_done": self.steps_done, "steps_before": self.steps_before}
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps_done, self.steps_before = state["steps_done"], state["steps_before"]
+
     def parts(self) -> dict[str, Part]:
+        """All small state, by its name in the checkpoint. Renaming one needs a migration."""
         return {"progress": Part(self, None)}
 
     def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
@@ -96,9 +103,13 @@ class Trainer(ABC):
 
 def learner_parts(learner: Learner) -> dict[str, Part]:
     """A user's estimator or objective may have state. Of the built-in ones, only the trust region has."""
-    estimator = learner.estimator if isinstance(learner.estimator, OwnEstimator) else None
-    objective = learner.objective if isinstance(learner.objective, OwnObjective | PenalisedRatio) else None
-    return {
-        "estimator": Part(estimator, ("algorithm.advantage",)),
-        "objective": Part(objective, ("algorithm.objective", "algorithm.trust_region")),
-    }
+    parts, estimator, objective = {}, learner.estimator, learner.objective
+    if isinstance(estimator, OwnEstimator):
+        parts["estimator"] = Part(estimator, ("algorithm.advantage",))
+    if isinstance(objective, OwnObjective):
+        parts["objective"] = Part(objective, ("algorithm.objective",))
+    if isinstance(objective, PenalisedRatio):
+        parts["trust_region"] = Part(
+            objective.trust_region, ("algorithm.objective", "algorithm.trust_region")
+        )
+    return parts

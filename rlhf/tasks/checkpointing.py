@@ -4,51 +4,41 @@ import copy
 import io
 import random
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pickle import UnpicklingError
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlhf.core.distributed import gather, process_count, process_index
-from rlhf.core.state import capture, restore
+from rlhf.core.own_parts import OwnState
+from rlhf.core.state import State, StateMismatch, capture, check_keys, load_state, restore
 from rlhf.errors import UserError
 from rlhf.runs.checkpoints import MANIFEST, Checkpoint, Checkpoints, Manifest
 from rlhf.runs.disk import commit, digest, partial, sync
 from rlhf.runs.group import agreed
-from rlhf.tasks.base import Trainer
+from rlhf.runs.migrations import upgrade_parts
+from rlhf.tasks.base import Part, Trainer
 from rlhf.terminal import note
-
-_OWN_STATE = "Give it state_dict and load_state_dict."
 
 
 def state_check(trainer: Trainer) -> Callable[[], None]:
-    """To call after a step: state that could not be brought back is refused then, and not at a resume."""
-    own = {name: part.thing for name, part in trainer.parts().items() if name in ("estimator", "objective")}
-    blank = {}
-    for name, thing in own.items():
+    """To call after a step: a user's state that could not be restored is refused then, not at a resume."""
+    parts = [part for part, _ in trainer.parts().values() if isinstance(part, OwnState)]
+    blanks = {}
+    for part in parts:
         with suppress(Exception):  # One with a `state_dict` may hold what cannot be copied.
-            blank[name] = copy.deepcopy(thing)
+            blanks[part] = copy.deepcopy(part)
 
     def check() -> None:
-        with _about_own_state():
-            for name, thing in own.items():
-                state = capture(thing, name)
-                if name in blank:
-                    restore(blank[name], copy.deepcopy(state))
+        for part in parts:
+            state = part.state_dict()
+            if part in blanks:
+                blanks[part].load_state_dict(copy.deepcopy(state))
 
     return check
-
-
-@contextmanager
-def _about_own_state() -> Iterator[None]:
-    try:
-        yield
-    except TypeError as error:
-        raise UserError(f"A checkpoint cannot keep your class's state: {error}. {_OWN_STATE}") from None
 
 
 def save_checkpoint(
@@ -56,8 +46,7 @@ def save_checkpoint(
 ) -> str | None:
     """`notes` gives what the run keeps beside the trainer. Returns why it failed on any process."""
     folder, index, tensors = partial(checkpoint.path), process_index(), trainer.tensors()
-    with _about_own_state():
-        parts = {name: capture(part.thing, name) for name, part in trainer.parts().items()}
+    parts = {name: part.stateful.state_dict() for name, part in trainer.parts().items()}
     digests = {}
 
     def write_state() -> None:
@@ -107,8 +96,8 @@ def newest_whole(checkpoints: Checkpoints) -> Checkpoint | None:
 
 def resume(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the run's notes."""
-    state = _read_state(checkpoint)
-    _restore_parts(trainer, state, list(trainer.parts()), checkpoint)
+    state = _read_state(trainer, checkpoint)
+    _load_parts(trainer.parts(), state["parts"], checkpoint)
     _load_tensors(trainer, checkpoint, changed=None)
     trainer.after_loading()
     _set_random_state(*restore(None, state["random"]))
@@ -117,42 +106,44 @@ def resume(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def start_from(trainer: Trainer, checkpoint: Checkpoint, changed: Sequence[str]) -> None:
     """Take over, at step 0, whatever of another run still suits a recipe with these keys changed."""
-    state = _read_state(checkpoint)
-    suited = [
-        name
+    saved = _read_state(trainer, checkpoint)["parts"]
+    suited = {
+        name: part
         for name, part in trainer.parts().items()
-        if part.made_by is not None and not any(key.startswith(part.made_by) for key in changed)
-    ]
-    _restore_parts(trainer, state, suited, checkpoint)
+        if part.depends_on is not None and not any(key.startswith(part.depends_on) for key in changed)
+        if name in saved or "algorithm.name" not in changed  # Another algorithm has other parts.
+    }
+    _load_parts(suited, {name: saved[name] for name in suited.keys() & saved.keys()}, checkpoint)
     _load_tensors(trainer, checkpoint, changed)
-    progress = restore(SimpleNamespace(), state["parts"]["progress"])
-    trainer.steps_before = progress.steps_before + progress.steps_done
+    trainer.steps_before = saved["progress"]["steps_before"] + saved["progress"]["steps_done"]
     trainer.after_loading()
 
 
-def _read_state(checkpoint: Checkpoint) -> dict[str, Any]:
-    """On another number of processes, each takes what the first one had."""
+def _read_state(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
+    """In today's format. On another number of processes, each takes what the first one had."""
     manifest = checkpoint.manifest()
-    index = process_index() if manifest and manifest.processes == process_count() else 0
+    assert manifest is not None
+    index = process_index() if manifest.processes == process_count() else 0
     try:
-        return torch.load(checkpoint.path / f"state-{index}.pt", weights_only=True)
+        state = torch.load(checkpoint.path / f"state-{index}.pt", map_location="cpu", weights_only=True)
     except UnpicklingError:
         raise UserError(
             f"{checkpoint.path} holds a pickle that could run code, so it is not loaded."
         ) from None
+    if manifest.format_version == 1:
+        batch_size = getattr(getattr(trainer, "cursor", None), "batch_size", 0)
+        state["parts"] = upgrade_parts(state["parts"], batch_size)
+    return state
 
 
-def _restore_parts(trainer: Trainer, state: dict[str, Any], names: list[str], checkpoint: Checkpoint) -> None:
-    """A part that the checkpoint's release did not have yet starts anew."""
-    parts = trainer.parts()
-    for name in (name for name in names if name in state["parts"]):
-        try:
-            restore(parts[name].thing, state["parts"][name])
-        except (TypeError, RuntimeError) as error:
-            advice = f" {_OWN_STATE}" if isinstance(error, TypeError) else ""
-            raise UserError(
-                f"The {name} in {checkpoint.path} does not fit this run: {error}.{advice}"
-            ) from None
+def _load_parts(parts: dict[str, Part], saved: dict[str, State], checkpoint: Checkpoint) -> None:
+    name = "state"
+    try:
+        check_keys(saved, parts)
+        for name, part in parts.items():
+            load_state(part.stateful, saved[name])
+    except (StateMismatch, RuntimeError) as error:
+        raise UserError(f"The {name} in {checkpoint.path} does not fit this run: {error}.") from None
 
 
 def _load_tensors(trainer: Trainer, checkpoint: Checkpoint, changed: Sequence[str] | None) -> None:

@@ -18,6 +18,7 @@ from rlhf.control.normalisers import RewardNormaliser
 from rlhf.control.policy import ControlPolicy, PolicyConfig
 from rlhf.core.distributed import process_index
 from rlhf.core.seeds import Purpose
+from rlhf.core.state import State
 from rlhf.recipe.control import ControlRecipe
 from rlhf.tasks.base import Metrics, Part, Trainer
 from rlhf.terminal import note
@@ -25,8 +26,6 @@ from rlhf.terminal import note
 
 class ControlTrainer(Trainer):
     """`steps` and `steps_done` count environment steps, and one call of `step` takes many."""
-
-    KEPT = (*Trainer.KEPT, "episodes_done")
 
     def __init__(
         self, recipe: ControlRecipe, spec: EnvSpec, whole_episodes: bool = False, std_from_state: bool = False
@@ -96,12 +95,19 @@ class ControlTrainer(Trainer):
         figures = {"return": returns.mean(), "return_std": returns.std(), "length": lengths.mean()}
         return {name: float(value) for name, value in figures.items()} | {"episodes": len(returns)}
 
+    def state_dict(self) -> State:
+        return super().state_dict() | {"episodes_done": self.episodes_done}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.episodes_done = state["episodes_done"]
+
     def parts(self) -> dict[str, Part]:
         return super().parts() | {
             "policy": Part(self.policy, ()),
-            "observations": Part(self.policy.normaliser, ()),
+            "observation_moments": Part(self.policy.normaliser.moments, ()),
             "episodes": Part(self.in_progress, None),
-            "rewards": Part(self.reward_normaliser, ("env", "algorithm.gamma")),
+            "reward_moments": Part(self.reward_normaliser.moments, ("env", "algorithm.gamma")),
         }
 
     def after_loading(self) -> None:

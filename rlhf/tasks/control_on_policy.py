@@ -74,5 +74,5 @@ class OnPolicyTrainer(ControlTrainer):
             "algorithm.baseline",
         )
         return (
-            super().parts() | learner_parts(self.learner) | {"weights": Part(self.learner.weights, made_by)}
+            super().parts() | learner_parts(self.learner) | {"optimizer": Part(self.learner.weights, made_by)}
         )

@@ -11,6 +11,7 @@ from rlhf.control.exploration import ActionNoise
 from rlhf.control.networks import MLP, Critics
 from rlhf.control.off_policy import OffPolicyLearner
 from rlhf.control.replay import ReplayBuffer, Transitions
+from rlhf.core.state import State
 from rlhf.core.statistics import mean_metrics
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe
 from rlhf.tasks.base import Metrics, Part
@@ -21,7 +22,6 @@ STEPS_IN_A_LINE = 250
 
 
 class ReplayTrainer(ControlTrainer):
-    KEPT = (*ControlTrainer.KEPT, "_updates_due")
     learner: OffPolicyLearner | CompatibleLearner
 
     def __init__(self, recipe: OffPolicyRecipe | CompatibleRecipe, spec: EnvSpec) -> None:
@@ -32,7 +32,7 @@ class ReplayTrainer(ControlTrainer):
         observation, action = self.envs.observation_size, self.envs.actions.size
         self.buffer = ReplayBuffer(min(self.settings.buffer_size, recipe.steps), observation, action)
         self.noise = ActionNoise(self.settings.exploration, recipe.envs, action)
-        self.in_progress.holders.append(self.noise)
+        self.in_progress.parts["noise"] = self.noise
         self._updates_due = 0.0
         if isinstance(recipe, OffPolicyRecipe):
             sizes = [observation + action, *network.critic_widths]
@@ -61,11 +61,18 @@ class ReplayTrainer(ControlTrainer):
             ]
         return mean_metrics(updates) | {"updates": len(updates)}
 
+    def state_dict(self) -> State:
+        return super().state_dict() | {"updates_due": self._updates_due}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._updates_due = state["updates_due"]
+
     def parts(self) -> dict[str, Part]:
         made_by = ("network", "algorithm.name", "algorithm.twin_critics", "algorithm.temperature")
         return super().parts() | {
             "learner": Part(self.learner, made_by),
-            "buffer": Part(self.buffer, ("env",)),
+            "replay_buffer": Part(self.buffer, ("env",)),
         }
 
     @property

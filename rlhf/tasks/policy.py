@@ -14,7 +14,7 @@ from rlhf.core.distributed import gather
 from rlhf.core.learner import Learner
 from rlhf.core.rollout import Rollout
 from rlhf.core.seeds import Purpose
-from rlhf.data.order import batch_rows
+from rlhf.data.order import DataCursor
 from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
 from rlhf.lm.collector import Collector, RenderedPrompt
@@ -55,6 +55,7 @@ class PolicyTrainer(LanguageTrainer):
         self.prompts = PromptSets(recipe, rows)
         self.steps, renderer, longest = self.prompts.steps, self.prompts.renderer, self.prompts.longest
         self.tokenizer = renderer.tokenizer
+        self.cursor = DataCursor(len(self.prompts.train), self.prompts.in_step, recipe.seed)
         self.leash = build_leash(recipe.reference_kl, self.steps, recipe.algorithm.leash == "loss")
 
         uses_critic = algorithm.estimator.uses_critic
@@ -96,7 +97,7 @@ class PolicyTrainer(LanguageTrainer):
 
     def _learn(self) -> Metrics:
         step, seed = self.steps_before + self.steps_done, self.recipe.seed
-        batch = self._batch(step, self.prompts.in_step, self.recipe.algorithm.group_size)
+        batch = self._batch(self.cursor.next_batch(), self.recipe.algorithm.group_size)
         rollout, scored = self.collector.collect(batch, [seed, Purpose.SAMPLING, step])
         learned = self.learner.update(rollout, np.random.default_rng([seed, Purpose.MINIBATCHES, step]))
 
@@ -111,14 +112,14 @@ class PolicyTrainer(LanguageTrainer):
             self.leash.adapt(metrics["reference_kl"])
         return metrics
 
-    def _batch(self, step: int, prompts: int, group_size: int) -> list[RenderedPrompt]:
-        rows = batch_rows(len(self.prompts.train), prompts, step, self.recipe.seed)
+    def _batch(self, rows: list[int], group_size: int) -> list[RenderedPrompt]:
         return [prompt for row in rows for prompt in [self.prompts.train[row]] * group_size]
 
     def probe(self, index: int) -> Rollout:
         """A rollout that training never sees, in groups that any estimator can use."""
         group_size = max(self.recipe.algorithm.group_size, PROBE_GROUP)
-        batch = self._batch(self.steps + index, max(self.recipe.batch_size // group_size, 1), group_size)
+        size = max(self.recipe.batch_size // group_size, 1)
+        batch = self._batch(self.cursor.rows_at((self.steps + index) * size, size), group_size)
         rollout, _ = self.collector.collect(batch, [self.recipe.seed, Purpose.PROBES, index])
         return self.leash.charge(rollout) if self.leash else rollout
 
@@ -144,12 +145,11 @@ class PolicyTrainer(LanguageTrainer):
         return {"kept_step": self.watch.kept_step(self.steps_done), "alarms": self.watch.alarms.raised}
 
     def parts(self) -> dict[str, Part]:
-        return super().parts() | {
-            "leash": Part(self.leash, ("reference_kl",)),
-            "watch": Part(self.watch, None),
-            "reward functions": Part(self._functions, None),
-            **learner_parts(self.learner),
-        }
+        parts = super().parts() | learner_parts(self.learner)
+        parts |= {"data": Part(self.cursor, ())}
+        parts |= {"alarms": Part(self.watch.alarms, None), "best": Part(self.watch.best, None)}
+        parts |= {f"reward_function/{index}": Part(own, None) for index, own in self._functions.items()}
+        return parts | ({"kl_penalty": Part(self.leash, ("reference_kl",))} if self.leash else {})
 
     def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
         is_new_critic = any(key.startswith("critic") for key in changed)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -44,7 +43,7 @@ class RewardTrainer(LanguageTrainer):
         self.train_pairs = self.render.fitting(rows.train, "training")
         self.validation_pairs = self.render.fitting(rows.validation, "validation")
         self.eval_pairs = self.render.fitting(rows.eval, "evaluation")
-        self._batches, self.steps = plan_batches(self.train_pairs, recipe)
+        self.cursor, self.steps = plan_batches(self.train_pairs, recipe)
 
         footprint = Footprint(recipe, self.render.longest)
         placement = self._placement(footprint)
@@ -71,7 +70,7 @@ class RewardTrainer(LanguageTrainer):
         """For the present weights, by the name of the split."""
 
     def _learn(self) -> Metrics:
-        pairs = [self.train_pairs[place] for place in next(self._batches)]
+        pairs = [self.train_pairs[place] for place in self.cursor.next_batch()]
         texts = [self.render(pair) for pair in pairs]
 
         def loss(scores: Tensor, places: np.ndarray) -> Tensor:
@@ -160,14 +159,13 @@ class RewardTrainer(LanguageTrainer):
         return float(wins(scores[:, 0] - scores[:, 1]).mean()) if len(scores) else None
 
     def parts(self) -> dict[str, Part]:
-        return super().parts() | {"best": Part(self._best, None)}
+        return super().parts() | {"data": Part(self.cursor, ()), "best": Part(self._best, None)}
 
     def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
         return super().tensors() | self._best.tensors()
 
     def after_loading(self) -> None:
         super().after_loading()
-        self._batches = islice(self._batches, self.steps_before + self.steps_done, None)
         self._scores.clear()
         if self.steps_done < self.steps:
             self._best.go_on()

@@ -1,10 +1,9 @@
 """The pairs of a reward run. Only their text is held: ids are made when a step needs them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import accumulate
 
-from rlhf.data.order import grouped_batches
+from rlhf.data.order import GroupedCursor, grouped_batches
 from rlhf.data.rows import Pair
 from rlhf.lm.loading import load_config
 from rlhf.lm.packing import Ids
@@ -41,17 +40,14 @@ class PairRenderer:
         return fit.ids
 
 
-def plan_batches(pairs: list[Pair], recipe: RewardRecipe) -> tuple[Iterator[list[int]], int]:
+def plan_batches(pairs: list[Pair], recipe: RewardRecipe) -> tuple[GroupedCursor, int]:
     """Endless batches that are filled prompt by prompt, and the number of steps in the run."""
     by_prompt: dict[str, list[int]] = defaultdict(list)
     for place, pair in enumerate(pairs):
         by_prompt[str(pair.prompt or pair.where)].append(place)
     groups = list(by_prompt.values())
 
-    def batches() -> Iterator[list[int]]:
-        return grouped_batches(groups, recipe.batch_size, recipe.seed)
-
-    wanted, seen = (recipe.epochs or 1) * len(pairs), accumulate(map(len, batches()))
-    return batches(), recipe.steps or next(
-        step for step, count in enumerate(seen, start=1) if count >= wanted
-    )
+    wanted = (recipe.epochs or 1) * len(pairs)
+    seen = accumulate(map(len, grouped_batches(groups, recipe.batch_size, recipe.seed)))
+    steps = recipe.steps or next(step for step, count in enumerate(seen, start=1) if count >= wanted)
+    return GroupedCursor(groups, recipe.batch_size, recipe.seed), steps

@@ -9,13 +9,13 @@ from transformers import PreTrainedModel
 from rlhf.core.budget import Budget
 from rlhf.core.distributed import share_by_cost, total
 from rlhf.core.passes import Passes
-from rlhf.data.order import batch_rows
+from rlhf.data.order import DataCursor
 from rlhf.data.splits import Splits
 from rlhf.lm.copies import Skeleton
 from rlhf.lm.layers import recompute_activations
 from rlhf.lm.packing import split_padded
 from rlhf.recipe.supervised import DpoRecipe, SupervisedRecipe
-from rlhf.tasks.base import Metrics
+from rlhf.tasks.base import Metrics, Part
 from rlhf.tasks.examples import Example, Examples
 from rlhf.tasks.language import LanguageTrainer
 from rlhf.tasks.memory import Footprint
@@ -28,6 +28,7 @@ class SupervisedTrainer(LanguageTrainer):
         super().__init__(recipe)
         self.recipe, self.held_out, self.examples = recipe, rows.held_out, Examples(recipe, rows)
         self.tokenizer, self.steps = self.examples.renderer.tokenizer, self.examples.steps
+        self.cursor = DataCursor(len(self.examples.train), recipe.batch_size, recipe.seed)
         placement = self._placement(Footprint(recipe, self.examples.longest))
         self._budget = Budget(self.footprint.token_budget, may_shrink=not self.sharded)
 
@@ -46,11 +47,7 @@ class SupervisedTrainer(LanguageTrainer):
         self._loss = TrlLoss(recipe, model, reference, self.tokenizer)
 
     def _learn(self) -> Metrics:
-        rows, step = self.examples.train, self.steps_before + self.steps_done
-        batch = [
-            self.examples(rows[at])
-            for at in batch_rows(len(rows), self.recipe.batch_size, step, self.recipe.seed)
-        ]
+        batch = [self.examples(self.examples.train[index]) for index in self.cursor.next_batch()]
         tokens = sum(len(ids) for example in batch for ids in example.texts)
         return self._means(batch) | {"tokens": tokens, "grad_norm": self.weights.step()}
 
@@ -84,6 +81,9 @@ class SupervisedTrainer(LanguageTrainer):
 
     def _measure(self, examples: list[Example]) -> Measured:
         return self._reference_passes.run(lambda: self._passes.run(lambda: self._loss(examples)))
+
+    def parts(self) -> dict[str, Part]:
+        return super().parts() | {"data": Part(self.cursor, ())}
 
     def _finisher(self) -> Callable[[PreTrainedModel], None]:
         config = token_config(self.examples.renderer.stop_ids(self.model), self.tokenizer)

@@ -12,8 +12,6 @@ from rlhf.terminal import note
 class Watch:
     """Every process sees the same figures, so all decide alike."""
 
-    KEPT = ("alarms", "best")
-
     def __init__(self, recipe: PolicyRecipe, steps: int, weights: Weights) -> None:
         self._settings, self._steps = recipe.evaluation, steps
         self.every = recipe.evaluation.interval(steps)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rlhf.data.order import batch_rows
+from rlhf.data.order import DataCursor
 from rlhf.data.rows import as_messages
 from rlhf.data.splits import read_pairs
 from rlhf.lm.loading import load_tokenizer, quiet_transformers
@@ -53,7 +53,7 @@ def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) 
         ]
         work[f"{name}_file"] = str(folder / f"{name}.jsonl")
         Path(work[f"{name}_file"]).write_text("".join(json.dumps(row) + "\n" for row in rows))
-        work[f"{name}_rows"] = [rows[at] for at in batch_rows(len(rows), count, step=0, seed=0)]
+        work[f"{name}_rows"] = [rows[at] for at in DataCursor(len(rows), count, seed=0).next_batch()]
 
     for name, count in [("ppo", work["batch_size"]), ("grpo", work["batch_size"] // work["group_size"])]:
         add(name, lambda pair: renderer.prompt(pair.prompt, work["prompt_tokens"]), steps * count)

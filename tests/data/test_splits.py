@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.data.order import batch_rows, grouped_batches
+from rlhf.data.order import DataCursor, grouped_batches
 from rlhf.data.splits import read_pairs, read_prompts
 from rlhf.recipe.data import DataSettings, PairDataSettings
 from tests.tiny import write_rows
@@ -52,7 +52,8 @@ def test_overlap_and_unused_held_out_rows_are_reported(tmp_path, capsys):
 
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 3))
 def test_each_epoch_uses_every_row_once(rows, size, seed):
-    stream = [row for step in range(2 * rows) for row in batch_rows(rows, size, step, seed)]
+    cursor = DataCursor(rows, size, seed)
+    stream = [row for _ in range(2 * rows) for row in cursor.next_batch()]
     assert sorted(stream[:rows]) == sorted(stream[rows : 2 * rows]) == list(range(rows))
     assert set(Counter(stream).values()) == {2 * size}
 

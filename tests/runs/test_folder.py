@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -121,14 +120,3 @@ def test_a_changed_model_or_reward_module_is_noticed(policy_recipe, tmp_path, mo
     (tmp_path / "edited_rewards.py").write_text("def f(prompts): return [2] * len(prompts)")
     with pytest.raises(UserError, match=r"differs in model, rewards\.0\.function\."):
         rlhf.train(policy_recipe, model=second.model, rewards=[{"function": "edited_rewards:f"}])
-
-
-def test_a_run_of_the_first_release_is_still_the_same_run(tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "old")
-    stored = contents(folder)
-    for recipe in ("given.yaml", "run/recipe.yaml"):
-        assert rlhf.train(folder / recipe).finished
-    assert rlhf.train(folder / "given.yaml", {"stages.reward.data.validation_share": 0}).finished
-    assert contents(folder) == stored
-    with pytest.raises(UserError, match=r"differs in algorithm\.leash\. "):
-        rlhf.train(folder / "given.yaml", {"algorithm.leash": "loss"})

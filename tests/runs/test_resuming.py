@@ -334,12 +334,3 @@ def test_saving_by_the_clock_stays_within_its_share_of_the_time(policy_recipe):
     run = rlhf.train(policy_recipe, steps=60, checkpoint={"every_minutes": 1e-6, "keep": 100})
     *_, first = steps_kept(run)
     assert first == 1 and len(steps_kept(run)) < 15
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("checkpoint-1"), tmp_path / "old")
-    run = rlhf.train(folder / "recipe.yaml", output=folder / "run")
-    assert [line["step"] for line in run.metrics] == [1, 2]
-    assert_close(
-        weights(run), weights(rlhf.train(folder / "recipe.yaml", output=tmp_path / "new")), atol=1e-4, rtol=0
-    )
