@@ -7,15 +7,15 @@ from rlhf.errors import UserError
 from rlhf.version import __version__
 
 if TYPE_CHECKING:
-    from rlhf.comparing import compare
     from rlhf.control.policy import ControlPolicy
     from rlhf.core.advantages import Estimate, Estimator
     from rlhf.core.objectives import Objective
-    from rlhf.evaluating import evaluate
-    from rlhf.jobs import train, trainer
+    from rlhf.experiments.comparison import compare
+    from rlhf.experiments.evaluation import evaluate
+    from rlhf.pipeline import train, trainer
     from rlhf.recipe.loading import load_recipe
-    from rlhf.reporting import report
-    from rlhf.reward.model import RewardModel
+    from rlhf.reports.writing import report
+    from rlhf.rewards.model import RewardModel
 
 __all__ = [
     "ControlPolicy",
@@ -38,13 +38,13 @@ _HOMES = {
     "Estimate": "rlhf.core.advantages",
     "Estimator": "rlhf.core.advantages",
     "Objective": "rlhf.core.objectives",
-    "RewardModel": "rlhf.reward.model",
-    "compare": "rlhf.comparing",
-    "evaluate": "rlhf.evaluating",
-    "report": "rlhf.reporting",
+    "RewardModel": "rlhf.rewards.model",
+    "compare": "rlhf.experiments.comparison",
+    "evaluate": "rlhf.experiments.evaluation",
+    "report": "rlhf.reports.writing",
     "load_recipe": "rlhf.recipe.loading",
-    "train": "rlhf.jobs",
-    "trainer": "rlhf.jobs",
+    "train": "rlhf.pipeline",
+    "trainer": "rlhf.pipeline",
 }
 
 

@@ -87,5 +87,5 @@ def blamed_on(subject: str, rule: str = "") -> Iterator[None]:
             if not at.filename.startswith(_PACKAGE)
             and not re.search("site-packages|importlib|contextlib", at.filename)
         ]
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else rule and f". {rule}"
-        raise UserError(f"{subject} raised {type(error).__name__}: {error}{place}") from error
+        index = f" ({own[-1].filename}, line {own[-1].lineno})" if own else rule and f". {rule}"
+        raise UserError(f"{subject} raised {type(error).__name__}: {error}{index}") from error

@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 
-from rlhf.analysis.statistics import pair_tests
+from rlhf.experiments.statistics import pair_tests
 
 # Each gives results [variants, seeds].
 SHAPES = {
@@ -21,7 +21,7 @@ def false_winner_rate(shape: str, variants: int, seeds: int, trials: int) -> flo
     random, named = np.random.default_rng(0), 0
     for _ in range(trials):
         results = SHAPES[shape](random, (variants, seeds))
-        tests = pair_tests({"final": {str(place): dict(enumerate(row)) for place, row in enumerate(results)}})
+        tests = pair_tests({"final": {str(index): dict(enumerate(row)) for index, row in enumerate(results)}})
         named += any(test["winner"] for test in tests)
     return named / trials
 

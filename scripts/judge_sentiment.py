@@ -21,7 +21,7 @@ BATCH = 128
 KL_BATCH = 16
 
 
-def reply_log_softmax(model: PreTrainedModel, ids: Tensor, mask: Tensor, new_tokens: int) -> Tensor:
+def completion_log_softmax(model: PreTrainedModel, ids: Tensor, mask: Tensor, new_tokens: int) -> Tensor:
     """[batch, new tokens, vocabulary] for left-padded ids and their mask, both [batch, time]."""
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
     output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=new_tokens + 1)
@@ -30,7 +30,7 @@ def reply_log_softmax(model: PreTrainedModel, ids: Tensor, mask: Tensor, new_tok
 
 @torch.no_grad()
 def sample(tuned_name: str, start_name: str, prompts: list[str]) -> tuple[list[str], list[float]]:
-    """Whole texts, and for each the exact KL of every token's distribution, summed over the reply."""
+    """Whole texts, and for each the exact KL of every token's distribution, summed over the completion."""
     tokenizer = AutoTokenizer.from_pretrained(start_name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     tuned, start = (
@@ -46,7 +46,8 @@ def sample(tuned_name: str, start_name: str, prompts: list[str]) -> tuple[list[s
         mask = torch.cat([batch.attention_mask, acted.long()], dim=1)
         for rows in torch.arange(len(ids)).split(KL_BATCH):
             new, old = (
-                reply_log_softmax(model, ids[rows], mask[rows], acted.shape[1]) for model in (tuned, start)
+                completion_log_softmax(model, ids[rows], mask[rows], acted.shape[1])
+                for model in (tuned, start)
             )
             kls += ((new.exp() * (new - old)).sum(dim=-1) * acted[rows]).sum(dim=1).tolist()
         texts += tokenizer.batch_decode(ids, skip_special_tokens=True)

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import rlhf
 import rlhf.runs.tensor_files
-import rlhf.tasks.policy
-import rlhf.tasks.running
+import rlhf.trainers.loop
+import rlhf.trainers.policy
 from rlhf.recipe.overrides import parse_flags
 from rlhf.runs.folder import Run
 

@@ -12,10 +12,10 @@ from statistics import fmean, median
 import psutil
 
 import rlhf
-from rlhf.core.distributed import gather, process_count
-from rlhf.lm.sizes import GIB
+from rlhf.models.memory import GIB
+from rlhf.parallel.collectives import gather, process_count
+from rlhf.parallel.process_group import leave
 from rlhf.recipe.overrides import parse_flags
-from rlhf.runs.group import leave
 from rlhf.terminal import note
 
 
@@ -33,10 +33,10 @@ def main() -> None:
             lines.clear()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     held = [
-        *trainer.weights.snapshot().values(),
-        *(cells for adam in trainer.weights.optimizers for cells in adam.means + adam.squares),
+        *trainer.optimizer.snapshot().values(),
+        *(cells for adam in trainer.optimizer.adams for cells in adam.means + adam.squares),
     ]
-    estimate = trainer.footprint.peak(process_count(), trainer.sharded)
+    estimate = trainer.memory_estimate.peak(process_count(), trainer.sharded)
     note(
         f"Master weights and Adam's state: {max(gather([sum(cells.nbytes for cells in held)])) / GIB:.2f} GiB"
     )

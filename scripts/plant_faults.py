@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TESTS = ["tests/core", "tests/control", "tests/tasks/test_control.py", "tests/tasks/test_policy.py"]
+TESTS = ["tests/core", "tests/control", "tests/trainers/test_control.py", "tests/trainers/test_policy.py"]
 # What it is, the file, the right text and the wrong text.
 FAULTS = [
     (
@@ -26,8 +26,18 @@ FAULTS = [
     ("The action mask is dropped from returns", "core/returns.py", "torch.where(acted, terms, 0)", "terms"),
     ("PPO-Clip takes the larger term", "core/objectives.py", "-torch.minimum(", "-torch.maximum("),
     ("RLOO leaves its own reward in", "core/advantages.py", "size - rollout.weights", "size"),
-    ("The mean baseline leaves its own row in", "core/advantages.py", "total(sums) - sums", "total(sums)"),
-    ("The leash in the loss is a bare log ratio", "core/kl.py", "(ratio * distance - ratio + 1)", "distance"),
+    (
+        "The mean baseline leaves its own row in",
+        "core/advantages.py",
+        "all_reduce_sum(sums) - sums",
+        "all_reduce_sum(sums)",
+    ),
+    (
+        "The KL penalty in the loss is a bare log ratio",
+        "core/kl.py",
+        "(ratio * distance - ratio + 1)",
+        "distance",
+    ),
     (
         "The KL's arguments are swapped",
         "control/actor_critic.py",

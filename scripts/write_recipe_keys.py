@@ -7,8 +7,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
-from rlhf.recipe.schema import PolicyRecipe, Recipe, RewardRecipe
-from rlhf.recipe.supervised import DpoRecipe, SftRecipe
+from rlhf.recipe.schema import DpoRecipe, PolicyRecipe, Recipe, RewardRecipe, SftRecipe
 from rlhf.recipe.tasks import algorithm_section
 from rlhf.recipe.validation import recipe_keys
 

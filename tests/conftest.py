@@ -53,7 +53,7 @@ def policy_recipe(tmp_path, base_model):
 
 @pytest.fixture
 def reward_recipe(tmp_path, chat_model):
-    """Replies that end in "!" win. They are as long as the ones that lose."""
+    """Completions that end in "!" win. They are as long as the ones that lose."""
 
     def pairs(numbers):
         return [{"prompt": f"Q{n}", "chosen": f"{n * 7}!", "rejected": f"{n * 7}?"} for n in numbers]

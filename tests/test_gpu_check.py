@@ -10,4 +10,4 @@ def test_the_gpu_check_runs_at_tiny_size_on_a_cpu(tmp_path):
     items = json.loads((tmp_path / "out.json").read_text())["items"]
     assert items["agreement fp32"]["learner"] < 1e-4 and items["resume"]["largest_difference"] == 0
     assert items["learning"]["passed"] and 1 < items["decoding tiny"]["mean_length"] < 8
-    assert set(items["grpo tiny"]["sides"]["rlhf"]["phases"]) >= {"sample", "learn", "optimiser"}
+    assert set(items["grpo tiny"]["sides"]["rlhf"]["phases"]) >= {"sample", "learn", "optimizer"}

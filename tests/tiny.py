@@ -11,8 +11,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from rlhf.lm.check import choose_paths
-from rlhf.lm.language_model import LanguageModel
+from rlhf.models.checks import choose_paths
+from rlhf.models.language_model import LanguageModel
 
 CONTROLS = ["<bos>", "<eos>", "<turn>", "<end>"]
 BOS, EOS, TURN, END = range(4)
@@ -96,14 +96,14 @@ def checked(model, temperature=1.0, longest=64):
     return language_model
 
 
-def plain_log_softmax(model, prompt, reply, temperature=1.0):
-    """[reply, vocabulary] from an unpadded forward pass over one row."""
-    logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+def plain_log_softmax(model, prompt, completion, temperature=1.0):
+    """[completion, vocabulary] from an unpadded forward pass over one row."""
+    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1)
 
 
-def plain_log_prob(model, prompt, reply, temperature=1.0):
-    return plain_log_softmax(model, prompt, reply, temperature)[range(len(reply)), reply]
+def plain_log_prob(model, prompt, completion, temperature=1.0):
+    return plain_log_softmax(model, prompt, completion, temperature)[range(len(completion)), completion]
 
 
 def write_rows(path, rows):
@@ -118,5 +118,5 @@ def vowel_share(completions, **_):
 
 
 def mean_id(completion_ids, **_):
-    """A reward that differs for nearly every reply."""
+    """A reward that differs for nearly every completion."""
     return [sum(ids) / len(ids) / 100 for ids in completion_ids]

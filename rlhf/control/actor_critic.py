@@ -22,11 +22,11 @@ class ActorCritic(nn.Module):
     def __init__(self, policy: ControlPolicy, settings: NetworkSettings, critic: str | None) -> None:
         """`critic` is "shared", "separate" or None."""
         super().__init__()
-        self.policy, self.shares_trunk = policy, critic == "shared"
+        self.policy, self.shares_backbone = policy, critic == "shared"
         self._size = policy.config.observation_size
         sizes = (
             [self._size, *settings.hidden][-1:]
-            if self.shares_trunk
+            if self.shares_backbone
             else [self._size, *settings.critic_widths]
         )
         self.critic = MLP([*sizes, 1], policy.config.activation) if critic else None
@@ -70,7 +70,7 @@ class ActorCritic(nn.Module):
         rows = torch.arange(len(acted))
         return Rollout(
             data=torch.cat([inputs, draws.reshape(*acted.shape, -1)], dim=-1),
-            places=rows,
+            indices=rows,
             prompt_ids=rows,
             weights=torch.ones(len(rows)),
             lengths=torch.full_like(rows, acted.shape[1]),
@@ -87,6 +87,6 @@ class ActorCritic(nn.Module):
     def _value(self, inputs: Tensor, features: Tensor | None = None) -> Tensor:
         """[..., size] → [...]"""
         assert self.critic is not None
-        if self.shares_trunk:
+        if self.shares_backbone:
             inputs = self.policy.network.features(inputs) if features is None else features
         return self.critic(inputs)[..., 0]

@@ -6,10 +6,10 @@ Q(s, a) = (a − μ(s))ᵀ ∇θμ(s)ᵀ w + V(s), so ∇aQ = ∇θμᵀ w, and 
 import torch
 from torch import Tensor, nn
 
+from rlhf.control.off_policy import Transitions
 from rlhf.control.policy import ControlPolicy
-from rlhf.control.replay import Transitions
+from rlhf.core.optimizer import Optimizer, clip, norm
 from rlhf.core.state import State, load_state
-from rlhf.core.weights import Weights, clip, norm
 from rlhf.recipe.control import CompatibleSettings, ControlOptimizerSettings
 
 
@@ -43,7 +43,9 @@ class CompatibleLearner:
         self.policy, self.value, self.settings, self.optimizer = policy, value, settings, optimizer
         self.theta: list[Tensor] = [*policy.parameters()]
         self.w = [torch.zeros_like(part) for part in self.theta]
-        self.value_weights = Weights([(dict(value.named_parameters()), optimizer.critic_peak_lr)], optimizer)
+        self.critic_optimizer = Optimizer(
+            [(dict(value.named_parameters()), optimizer.critic_peak_lr)], optimizer
+        )
 
     def update(
         self, batch: Transitions, rate: float, progress: float, random: torch.Generator
@@ -56,8 +58,8 @@ class CompatibleLearner:
         td_errors = batch.rewards + self.settings.gamma * batch.goes_on * after - q
         loss = td_errors.square().mean()
         loss.backward()
-        self.value_weights.rate = rate
-        if self.value_weights.step() is None:
+        self.critic_optimizer.rate = rate
+        if self.critic_optimizer.step() is None:
             return {}
 
         step = jacobian.back(slope) if self.settings.actor_step == "plain" else [w.clone() for w in self.w]
@@ -68,11 +70,11 @@ class CompatibleLearner:
         return {"value_loss": loss.item(), "grad_norm": grad_norm}
 
     def state_dict(self) -> State:
-        return {"w": self.w, "critic_optimizer": self.value_weights.state_dict()}
+        return {"w": self.w, "critic_optimizer": self.critic_optimizer.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         torch._foreach_copy_(self.w, state["w"])
-        load_state(self.value_weights, state["critic_optimizer"])
+        load_state(self.critic_optimizer, state["critic_optimizer"])
 
     def _move_w(self, jacobian: Jacobian, offsets: Tensor, td_errors: Tensor) -> None:
         """w += α·δ·∇θμ (a − μ), where α is `w_rate` times the size that would best fit this batch.

@@ -1,17 +1,95 @@
-"""DDPG, TD3 and SAC. DDPG is TD3 with its three changes off, and SAC has a stochastic policy."""
+"""DDPG, TD3 and SAC, with their replay buffer and exploration noise.
+
+DDPG is TD3 with its three changes off, and SAC has a stochastic policy.
+"""
 
 import copy
 import math
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf.control.environments import Experience
 from rlhf.control.networks import Critics
 from rlhf.control.policy import ControlPolicy
-from rlhf.control.replay import Transitions
+from rlhf.core.optimizer import Optimizer
 from rlhf.core.state import State, Stateful, load_state
-from rlhf.core.weights import Weights
-from rlhf.recipe.control import ControlOptimizerSettings, OffPolicySettings, TemperatureSettings
+from rlhf.recipe.control import (
+    ControlOptimizerSettings,
+    ExplorationSettings,
+    OffPolicySettings,
+    TemperatureSettings,
+)
+
+
+class Transitions(NamedTuple):
+    observations: Tensor
+    """[batch, observation]"""
+    actions: Tensor
+    """[batch, action] Unscaled."""
+    rewards: Tensor
+    """[batch]"""
+    next_observations: Tensor
+    """[batch, observation]"""
+    goes_on: Tensor
+    """[batch] 0 after a terminal state, and otherwise 1, at a time limit too."""
+
+
+class ReplayBuffer:
+    def __init__(self, capacity: int, observation_size: int, action_size: int) -> None:
+        self._widths = [observation_size, action_size, 1, observation_size, 1]
+        self._rows = torch.empty(capacity, sum(self._widths))
+        self.added = 0
+
+    def __len__(self) -> int:
+        return min(self.added, len(self._rows))
+
+    def add(self, experience: Experience) -> None:
+        """Its draws must be the actions themselves. The oldest transitions make room."""
+        before, actions, rewards, after, terminated, _, acted = experience
+        rows = np.concatenate([before, actions, rewards[..., None], after, ~terminated[..., None]], axis=-1)
+        rows = rows.swapaxes(0, 1)[acted.T][-len(self._rows) :]
+        self._rows.numpy()[(self.added + np.arange(len(rows))) % len(self._rows)] = rows
+        self.added += len(rows)
+
+    def sample(self, size: int, random: torch.Generator) -> Transitions:
+        rows = self._rows.index_select(0, torch.randint(len(self), (size,), generator=random))
+        before, actions, rewards, after, goes_on = rows.split(self._widths, dim=1)
+        return Transitions(before, actions, rewards[:, 0], after, goes_on[:, 0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._rows[: len(self)].clone(), "added": self.added}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        rows, self.added = state["rows"], state["added"]
+        if len(rows) != len(self):  # The capacity has changed.
+            rows = rows.roll(-self.added, dims=0)[-len(self._rows) :]
+            self.added = len(rows)
+        self._rows[: len(rows)] = rows
+
+
+class ActionNoise:
+    """x′ = k·x + σ·√(1 − k²)·ε: an Ornstein-Uhlenbeck process, sampled exactly. At k = 0 it is Gaussian."""
+
+    def __init__(self, settings: ExplorationSettings, envs: int, size: int) -> None:
+        self._std = settings.std
+        self._kept = 0.0 if settings.noise == "gaussian" else math.exp(-1 / settings.correlation_steps)
+        self._noise, self._running = np.zeros((envs, size)), np.zeros(envs, bool)
+
+    def __call__(self, acting: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """[envs, size] A copy that is not `acting` [envs] is between episodes, and its noise starts anew."""
+        kept = self._kept * self._running[:, None]
+        fresh = self._std * random.standard_normal(self._noise.shape)
+        self._noise, self._running = kept * self._noise + np.sqrt(1 - kept**2) * fresh, acting
+        return self._noise
+
+    def state_dict(self) -> State:
+        return {"noise": torch.tensor(self._noise), "running": torch.tensor(self._running)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._noise, self._running = state["noise"].numpy(), state["running"].numpy()
 
 
 class Temperature:
@@ -56,8 +134,8 @@ class OffPolicyLearner:
             self.target_policy = copy.deepcopy(policy).requires_grad_(False)
             self._followed += policy.parameters()
             self._targets += self.target_policy.parameters()
-        self.policy_weights = Weights([(trained, optimizer.lr)], optimizer)
-        self.critic_weights = Weights(
+        self.policy_optimizer = Optimizer([(trained, optimizer.lr)], optimizer)
+        self.critic_optimizer = Optimizer(
             [(dict(critics.named_parameters()), optimizer.critic_peak_lr)], optimizer
         )
 
@@ -65,12 +143,12 @@ class OffPolicyLearner:
         self, batch: Transitions, rate: float, progress: float, random: torch.Generator
     ) -> dict[str, float]:
         """`rate` is the share of the peak learning rates, and `progress` the share of the run done."""
-        self.policy_weights.rate = self.critic_weights.rate = rate
+        self.policy_optimizer.rate = self.critic_optimizer.rate = rate
         alpha = self.temperature.value(progress) if self.temperature else 0.0
         q = self.critics(batch.observations, batch.actions)
         loss = (q - self.targets(batch, alpha, random).expand_as(q)).square().mean()
         loss.backward()
-        self.critic_weights.step()
+        self.critic_optimizer.step()
         metrics = {"value_loss": loss.item()}
 
         self.updates += 1
@@ -101,8 +179,8 @@ class OffPolicyLearner:
 
     def _parts(self) -> dict[str, Stateful]:
         return {
-            "policy_optimizer": self.policy_weights,
-            "critic_optimizer": self.critic_weights,
+            "policy_optimizer": self.policy_optimizer,
+            "critic_optimizer": self.critic_optimizer,
             "target_policy": self.target_policy,
             "target_critics": self.target_critics,
         }
@@ -117,8 +195,8 @@ class OffPolicyLearner:
             entropy = -log_prob.mean()
             metrics |= {"entropy": entropy.item(), "temperature": alpha}
             loss = loss + self.temperature.loss(entropy)
-        loss.backward(inputs=list(self.policy_weights.learning.values()))
-        self.policy_weights.step()
+        loss.backward(inputs=list(self.policy_optimizer.trainable.values()))
+        self.policy_optimizer.step()
         return metrics
 
     def _act(self, policy: ControlPolicy, inputs: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:

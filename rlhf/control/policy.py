@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from rlhf.control.actions import Actions
 from rlhf.control.heads import HEADS, GaussianHead
-from rlhf.control.networks import MLP
-from rlhf.control.normalisers import ObservationNormaliser
+from rlhf.control.networks import MLP, ObservationNormaliser
 from rlhf.errors import UserError
 from rlhf.recipe.control import Activation, HeadName
 

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.core.distributed import total
 from rlhf.core.returns import discounted_returns, episode_returns, sum_ahead, td_errors
 from rlhf.core.rollout import Rollout
 from rlhf.core.statistics import group_total, weighted
+from rlhf.parallel.collectives import all_reduce_sum
 
 
 class Estimate(NamedTuple):
@@ -63,7 +63,9 @@ class MonteCarlo(Estimator):
         if self.baseline == "mean":
             # A row's own returns depend on its actions, so in its baseline they would bias the gradient.
             sums, counts = weighted(returns, weights).sum(dim=1), weights.sum(dim=1)
-            return Estimate(returns - _ratio(total(sums) - sums, total(counts) - counts)[:, None])
+            return Estimate(
+                returns - _ratio(all_reduce_sum(sums) - sums, all_reduce_sum(counts) - counts)[:, None]
+            )
         return Estimate(returns)
 
 

@@ -1,14 +1,24 @@
-"""From a recipe's names to the objects that the learner runs."""
+"""From a recipe's `algorithm` to its estimator and objective, built in or the user's own."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, get_args
 
-from rlhf.core.advantages import GAE, Estimator, LeaveOneOut, MonteCarlo, Standardised
-from rlhf.core.kl import Leash, TrustRegion
-from rlhf.core.objectives import ClippedRatio, Objective, PenalisedRatio, ScoreFunction
-from rlhf.core.own_parts import OwnEstimator, OwnObjective
-from rlhf.core.presets import OnPolicySettings, OwnPart
-from rlhf.core.settings import LeashSettings
+import torch
+from torch import Tensor
+
+from rlhf.core.advantages import GAE, Estimate, Estimator, LeaveOneOut, MonteCarlo, Standardised
+from rlhf.core.kl import KLPenalty, TrustRegion
+from rlhf.core.objectives import ClippedRatio, Objective, PenalisedRatio, ScoreFunction, Terms
+from rlhf.core.policy import KLDirection, Outputs
+from rlhf.core.presets import CustomSettings, OnPolicySettings
+from rlhf.core.rollout import Rollout
+from rlhf.core.settings import KLPenaltySettings
+from rlhf.core.state import State, capture, restore
+from rlhf.errors import UserError
+from rlhf.user_code import blamed_on, import_named
 
 ESTIMATORS: dict[str, Callable[[OnPolicySettings], Estimator]] = {
     "gae": lambda given: GAE(given.gamma, given.gae_lambda),
@@ -36,13 +46,111 @@ class Algorithm:
 def build_algorithm(settings: OnPolicySettings) -> Algorithm:
     advantage, objective = settings.advantage, settings.objective
     return Algorithm(
-        OwnEstimator(advantage) if isinstance(advantage, OwnPart) else ESTIMATORS[advantage](settings),
-        OwnObjective(objective) if isinstance(objective, OwnPart) else OBJECTIVES[objective](settings),
+        CustomEstimator(advantage)
+        if isinstance(advantage, CustomSettings)
+        else ESTIMATORS[advantage](settings),
+        CustomObjective(objective)
+        if isinstance(objective, CustomSettings)
+        else OBJECTIVES[objective](settings),
         settings,
     )
 
 
-def build_leash(settings: LeashSettings, steps: int, in_loss: bool) -> Leash | None:
+def build_kl_penalty(settings: KLPenaltySettings, steps: int, in_loss: bool) -> KLPenalty | None:
     if settings.coefficient == 0:
         return None
-    return Leash(settings.coefficient, settings.target, settings.horizon or max(steps / 20, 2), in_loss)
+    return KLPenalty(settings.coefficient, settings.target, settings.horizon or max(steps / 20, 2), in_loss)
+
+
+class CustomState:
+    """Checkpoint state for a user's object: its `state_dict`, or else all of its attributes."""
+
+    own: Any
+
+    def state_dict(self) -> State:
+        with _explaining_state():
+            return {"user": capture(self.own, type(self.own).__name__)}
+
+    def load_state_dict(self, state: State) -> None:
+        with _explaining_state():
+            restore(self.own, state["user"])
+
+
+@contextmanager
+def _explaining_state() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise UserError(
+            f"A checkpoint cannot keep your class's state: {error}. Give it state_dict and load_state_dict."
+        ) from None
+
+
+class CustomEstimator(CustomState, Estimator):
+    def __init__(self, settings: CustomSettings) -> None:
+        self.own, self.name = _build(settings, "estimator", Estimator)
+        self.uses_critic, self.whole_episodes = self.own.uses_critic, self.own.whole_episodes
+
+    def __call__(self, rollout: Rollout) -> Estimate:
+        without = "" if self.uses_critic else ", which does not set uses_critic,"
+        with blamed_on(self.name + without):
+            result = self.own(rollout)
+        advantages, returns = Estimate(*result) if isinstance(result, tuple) else Estimate(result)
+        if self.uses_critic != (returns is not None):
+            raise UserError(f"{self.name} must give returns if it sets uses_critic, and only then.")
+        advantages = self._finite(advantages, rollout, "advantages")
+        return Estimate(advantages, None if returns is None else self._finite(returns, rollout, "returns"))
+
+    def _finite(self, cells: Any, rollout: Rollout, label: str) -> Tensor:
+        if not _checked(cells, rollout, self.name, label)[rollout.action_weights > 0].isfinite().all():
+            raise UserError(f"{self.name} gave {label} that are NaN or infinite.")
+        return cells.float()
+
+
+class CustomObjective(CustomState, Objective):
+    def __init__(self, settings: CustomSettings) -> None:
+        self.own, self.name = _build(settings, "objective", Objective)
+        self.kl_to_old = self.own.kl_to_old
+        if self.kl_to_old not in (None, *get_args(KLDirection)):
+            raise UserError(f"{self.name} must set kl_to_old to 'new-old' or 'old-new'.")
+
+    def __call__(self, outputs: Outputs, batch: Rollout, advantages: Tensor) -> Terms:
+        with blamed_on(self.name):
+            result = self.own(outputs, batch, advantages)
+        terms = result if isinstance(result, dict) else {"policy_loss": result}
+        if not _checked(terms.get("policy_loss"), batch, self.name, "policy_loss").requires_grad:
+            raise UserError(f"{self.name} gave a policy_loss with no gradient. Build it from `outputs`.")
+        checked = {label: _checked(term, batch, self.name, label).float() for label, term in terms.items()}
+        return {"policy_loss": checked.pop("policy_loss")} | _named_apart(checked)
+
+    def adapt(self, update_kl: float) -> dict[str, float]:
+        with blamed_on(self.name):
+            return _named_apart(
+                {label: float(value) for label, value in (self.own.adapt(update_kl) or {}).items()}
+            )
+
+    def damping(self, advantage_variance: Tensor) -> float:
+        return self.own.damping(advantage_variance)
+
+
+def _named_apart(logged: dict[str, Any]) -> dict[str, Any]:
+    """So that a user's name cannot replace one of the run's own metrics."""
+    return {f"objective/{label}": value for label, value in logged.items()}
+
+
+def _build(settings: CustomSettings, kind: str, base: type) -> tuple[Any, str]:
+    """One instance for the whole run, and its name for messages."""
+    code = import_named(settings.use, kind) if isinstance(settings.use, str) else settings.use
+    name = f"The {kind} {getattr(code, '__name__', type(code).__name__)}"
+    if not (inspect.isclass(code) and issubclass(code, base)):
+        raise UserError(f"{name} must be a subclass of rlhf.{base.__name__}.")
+    with blamed_on(name):
+        return code(**settings.args), name
+
+
+def _checked(cells: Any, rollout: Rollout, name: str, label: str) -> Tensor:
+    expected = tuple(rollout.action_mask.shape)
+    if not torch.is_tensor(cells) or cells.shape != expected:
+        found = f"shape {tuple(cells.shape)}" if torch.is_tensor(cells) else f"a {type(cells).__name__}"
+        raise UserError(f"{name} must give {label} as a [batch, time] tensor, {expected}, but gave {found}.")
+    return cells

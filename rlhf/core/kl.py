@@ -1,4 +1,4 @@
-"""The two things called "adaptive KL": PPO-Penalty's trust region, and RLHF's leash to a reference."""
+"""The two things called "adaptive KL": PPO-Penalty's trust region, and RLHF's KL penalty to a reference."""
 
 import math
 from dataclasses import dataclass, replace
@@ -39,23 +39,23 @@ class TrustRegion(AdaptiveCoefficient):
         """A factor on the learning rate, since Adam's steps do not shrink as β grows.
 
         The penalised objective peaks at a KL of at most Var(A)/2β². Once β puts that inside the target, any
-        excess is the optimiser's overshoot, and from there each doubling of β halves a step's KL.
+        excess is the optimizer's overshoot, and from there each doubling of β halves a step's KL.
         """
         enough = math.sqrt(advantage_variance / (2 * self.target))
         return min(1.0, math.sqrt(enough / self.coefficient))
 
 
 @dataclass
-class Leash(AdaptiveCoefficient):
+class KLPenalty(AdaptiveCoefficient):
     """Steers the KL from the reference policy, in nats an episode (Ziegler et al. 2019)."""
 
     target: float | None
     horizon: float
     """In steps."""
     in_loss: bool = False
-    """Whether the learner uses `loss` in place of `charge`."""
+    """Whether the learner uses `loss` in place of `penalise`."""
 
-    def charge(self, rollout: Rollout) -> Rollout:
+    def penalise(self, rollout: Rollout) -> Rollout:
         """Each action's reward loses β·log(π/π_ref)."""
         return replace(rollout, rewards=rollout.rewards - self.coefficient * log_ratio(rollout))
 

@@ -9,28 +9,28 @@ import torch
 from torch import Tensor
 
 from rlhf.core.algorithms import Algorithm
-from rlhf.core.budget import Budget
-from rlhf.core.distributed import gather, total
-from rlhf.core.kl import Leash
+from rlhf.core.kl import KLPenalty
 from rlhf.core.objectives import Terms, probability_ratio, value_loss
+from rlhf.core.optimizer import Optimizer
 from rlhf.core.policy import Needs, Outputs, Policy
 from rlhf.core.rollout import Rollout
 from rlhf.core.statistics import explained_variance, mean, mean_metrics, variance, weighted, whiten
-from rlhf.core.weights import Weights
+from rlhf.core.token_budget import TokenBudget
+from rlhf.parallel.collectives import all_reduce_sum, gather
 
 
 class Learner:
     def __init__(
         self,
         policy: Policy,
-        weights: Weights,
+        optimizer: Optimizer,
         algorithm: Algorithm,
-        leash: Leash | None = None,
-        budget: Budget | None = None,
+        kl_penalty: KLPenalty | None = None,
+        budget: TokenBudget | None = None,
     ) -> None:
         """`budget` is the one that the policy splits by, if it has one."""
-        self.policy, self.weights, self.leash = policy, weights, leash
-        self._retrying = (budget or Budget(0)).retrying
+        self.policy, self.optimizer, self.kl_penalty = policy, optimizer, kl_penalty
+        self._retrying = (budget or TokenBudget(0)).retrying
         self.estimator, self.objective = algorithm.estimator, algorithm.objective
         self.settings = algorithm.settings
         self.advantages: Tensor | None = None
@@ -48,7 +48,7 @@ class Learner:
         if self.policy.memoryless:
             rollout = rollout.by_action(loss_shares(rollout, self.settings.aggregate))
         assert rollout.advantages is not None
-        self.weights.damping = self.objective.damping(variance(rollout.advantages, rollout.action_weights))
+        self.optimizer.damping = self.objective.damping(variance(rollout.advantages, rollout.action_weights))
 
         if not self.needs.kl_to_old:
             rollout.distribution = None  # It is large, and each micro-batch would copy it.
@@ -71,8 +71,8 @@ class Learner:
     @torch.no_grad()
     def _with_estimate(self, rollout: Rollout) -> Rollout:
         """A copy with advantages and returns, which are 0 wherever they do not count."""
-        if self.leash and not self.leash.in_loss:
-            rollout = self.leash.charge(rollout)
+        if self.kl_penalty and not self.kl_penalty.in_loss:
+            rollout = self.kl_penalty.penalise(rollout)
         advantages, returns = self.estimator(rollout)
         counts = rollout.action_weights > 0
         if self.settings.whiten:
@@ -82,12 +82,14 @@ class Learner:
 
     def _minibatches(self, rollout: Rollout, random: np.random.Generator) -> Iterator[Tensor]:
         """This process's rows of each minibatch. The deal is global, so it ignores how rows are shared."""
-        size = int(total(torch.ones_like(rollout.places)))
+        size = int(all_reduce_sum(torch.ones_like(rollout.indices)))
         for _ in range(self.settings.epochs):
-            deal = torch.as_tensor(random.permutation(size) % self.settings.minibatches).to(rollout.places)
-            own = torch.where(rollout.weights > 0, deal[rollout.places], -1)
+            assignment = torch.as_tensor(random.permutation(size) % self.settings.minibatches).to(
+                rollout.indices
+            )
+            own = torch.where(rollout.weights > 0, assignment[rollout.indices], -1)
             for minibatch in range(self.settings.minibatches):
-                if total(members := own == minibatch) > 0:
+                if all_reduce_sum(members := own == minibatch) > 0:
                     yield members.nonzero()[:, 0]
 
     def _gradient_step(self, rollout: Rollout, rows: Tensor) -> dict[str, float]:
@@ -96,7 +98,7 @@ class Learner:
         shares = loss_shares(minibatch, self.settings.aggregate)
 
         def backward() -> dict[str, Tensor | float]:
-            self.weights.clear_gradients()
+            self.optimizer.clear_gradients()
             sums: dict[str, Tensor | float] = defaultdict(float)
 
             def learn(terms: Terms, part: Tensor) -> None:
@@ -120,7 +122,7 @@ class Learner:
             [(name, float(value)) for name, value in self._retrying(backward).items()]
         ):
             metrics[name] += amount
-        grad_norm = self.weights.step()
+        grad_norm = self.optimizer.step()
         if grad_norm is None:
             return {"skipped_updates": 1.0}
         return metrics | {"grad_norm": grad_norm, "skipped_updates": 0.0}
@@ -135,8 +137,8 @@ class Learner:
             loss = loss + terms["loss"]
         if outputs.entropy is not None:
             loss = loss - self.settings.entropy_bonus * outputs.entropy
-        if self.leash and self.leash.in_loss:
-            loss = loss + self.leash.loss(outputs.log_prob, ratio, batch)
+        if self.kl_penalty and self.kl_penalty.in_loss:
+            loss = loss + self.kl_penalty.loss(outputs.log_prob, ratio, batch)
         ratio = ratio.detach()
         return terms | {"loss": loss, "approx_kl": ratio - 1 - ratio.log()}
 
@@ -181,11 +183,11 @@ def loss_shares(minibatch: Rollout, aggregate: str) -> Tensor:
     """[batch, time] Each action's share of the loss. Counts are global, so no split changes the gradient."""
     weights = minibatch.action_weights
     if aggregate == "tokens":
-        return weights / total(weights)
+        return weights / all_reduce_sum(weights)
     if aggregate == "sequences":
         weights = weights / minibatch.action_mask.sum(dim=1, keepdim=True).clamp(min=1)
-        return weights / total(minibatch.weights)
-    return weights / (total(minibatch.weights) * weights.shape[1])
+        return weights / all_reduce_sum(minibatch.weights)
+    return weights / (all_reduce_sum(minibatch.weights) * weights.shape[1])
 
 
 def _with_rows(column: Tensor | None, size: int, rows: Tensor, values: Tensor) -> Tensor:

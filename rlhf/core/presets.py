@@ -37,7 +37,7 @@ class PresetSettings(Settings):
         return cls.PRESETS.get(str(given.get("name")), cls.PRESETS[cls.model_fields["name"].default]) | given
 
 
-class OwnPart(Settings):
+class CustomSettings(Settings):
     """An estimator or an objective from the user's own code."""
 
     use: str | Callable[..., Any]
@@ -49,8 +49,8 @@ class OwnPart(Settings):
 
 
 # With this, a fault is reported for the form that was given, and not for both.
-_BY_FORM = Discriminator(lambda given: "<own>" if isinstance(given, dict | OwnPart) else "<name>")
-_Own = Annotated[OwnPart, Tag("<own>")]
+_BY_FORM = Discriminator(lambda given: "<own>" if isinstance(given, dict | CustomSettings) else "<name>")
+_Own = Annotated[CustomSettings, Tag("<own>")]
 _EstimatorName = Literal["gae", "monte-carlo", "leave-one-out", "standardised"]
 _ObjectiveName = Literal["score", "clip", "penalty"]
 

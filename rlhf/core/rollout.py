@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.core.distributed import gather, process_index
+from rlhf.parallel.collectives import gather, process_index
 
 _BY_STEP = (
     *("action_mask", "rewards", "ends", "bootstrap", "values", "advantages", "returns"),
@@ -20,7 +20,7 @@ class Rollout:
 
     data: Any
     """The collector's own data, which only the policy opens. `data[rows]` selects rows."""
-    places: Tensor
+    indices: Tensor
     """[batch] Each row's place in the batch of all processes."""
     prompt_ids: Tensor
     """[batch] Rows with the same id began from the same prompt, on any process."""
@@ -74,7 +74,7 @@ class Rollout:
         return replace(
             self,
             **cells,
-            places=sum(gather([len(rows)])[: process_index()]) + torch.arange(len(rows)),
+            indices=sum(gather([len(rows)])[: process_index()]) + torch.arange(len(rows)),
             prompt_ids=self.prompt_ids[rows],
             weights=weights[rows, steps],
             lengths=torch.ones_like(rows),

@@ -1,4 +1,4 @@
-"""The optimiser's and the KL controllers' keys. No torch here, so that recipes are checked at once."""
+"""The optimizer's and the KL controllers' keys. No torch here, so that recipes are checked at once."""
 
 from typing import Literal, Self
 
@@ -45,7 +45,7 @@ class TrustRegionSettings(Settings):
     """KL(new ‖ old), or KL(old ‖ new) as in the PPO paper."""
 
 
-class LeashSettings(Settings):
+class KLPenaltySettings(Settings):
     coefficient: float = Field(0.05, ge=0)
     """β, the price of a nat of KL from the starting model. At 0, no reference model is loaded."""
     target: float | None = Field(None, gt=0)

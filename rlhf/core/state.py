@@ -91,7 +91,7 @@ def restore(fresh: Any, saved: Any) -> Any:
         return saved
     kind, contents = saved
     if kind in ("tensor", "device"):
-        if isinstance(fresh, torch.nn.Parameter):  # An optimiser may hold it.
+        if isinstance(fresh, torch.nn.Parameter):  # An optimizer may hold it.
             fresh.data.copy_(contents)
             return fresh
         return contents.cuda() if kind == "device" and torch.cuda.is_available() else contents

@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rlhf.core.distributed import gather, total
+from rlhf.parallel.collectives import all_reduce_sum, gather
 
 
 def weighted(values: Tensor, weights: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def weighted(values: Tensor, weights: Tensor) -> Tensor:
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:
     """A scalar, which is 0 when nothing has weight."""
-    return total(weighted(values, weights)) / total(weights).clamp(min=1e-12)
+    return all_reduce_sum(weighted(values, weights)) / all_reduce_sum(weights).clamp(min=1e-12)
 
 
 def variance(values: Tensor, weights: Tensor) -> Tensor:

@@ -101,7 +101,7 @@ def _table(lines: Iterator[str], path: Path) -> Records:
     separator = max(separators, key=header_line.count)
     if header_line.strip().lower() == f"sep={separator}":  # A hint for Excel.
         opening[-1] = "\n"
-    # A reply's leading space matters, unless the header shows that every separator has one after it.
+    # A completion's leading space matters, unless the header shows that every separator has one after it.
     is_spaced = header_line.count(f"{separator} ") == header_line.count(separator) > 0
     reader = csv.reader(chain(opening, lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []

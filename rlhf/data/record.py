@@ -49,7 +49,7 @@ class Record:
             ) from None
 
     def other_columns(self) -> dict[str, Any]:
-        """All but the prompt, for reward functions. A column that only judges replies keeps its spelling."""
+        """All but the prompt, for reward functions. A column of a judgement keeps its spelling."""
         spelled = {_plain(name): name.strip() for name in self._given if _plain(name) in _JUDGING_COLUMNS}
         return {spelled.get(name, name): cell for name, cell in self.cells.items() if name != "prompt"}
 

@@ -6,7 +6,7 @@ from typing import Any
 Message = dict[str, Any]
 Prompt = str | list[Message]
 """A row with no prompt holds the empty string."""
-Reply = str | list[Message]
+Completion = str | list[Message]
 """One assistant turn as text or, where two dialogues part earlier, all the turns that follow."""
 
 
@@ -21,51 +21,32 @@ class PromptRow:
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyRow:
+class CompletionRow:
     prompt: Prompt
-    replies: list[Reply]
-    """In the file's order: judged replies, or one completion."""
+    completions: list[Completion]
+    """In the file's order: judged completions, or one completion."""
     where: str
     ranks: tuple[float, ...] = (0,)
     """Lower is better, and equal is a tie."""
     scores: tuple[float, ...] | None = None
     """Their differences are margins."""
     is_document: bool = False
-    """Whether the one reply is a whole text, which no chat template wraps."""
+    """Whether the one completion is a whole text, which no chat template wraps."""
 
 
 @dataclass(frozen=True, slots=True)
 class Pair:
     prompt: Prompt
-    chosen: Reply
-    rejected: Reply
+    chosen: Completion
+    rejected: Completion
     where: str
     margin: float = 0.0
-    """How much better the chosen reply was judged to be."""
+    """How much better the chosen completion was judged to be."""
     tie: bool = False
 
     @property
-    def replies(self) -> list[Reply]:
+    def completions(self) -> list[Completion]:
         return [self.chosen, self.rejected]
-
-
-@dataclass(frozen=True, slots=True)
-class Completion:
-    """A reply that the policy wrote."""
-
-    row: PromptRow
-    text: str
-    """As written, less only the stop token."""
-    ids: list[int]
-    finished: bool
-    """False if the length limit cut it off."""
-
-
-@dataclass(frozen=True, slots=True)
-class Score:
-    total: float | None
-    """None leaves the completion out of baselines and loss."""
-    parts: dict[str, float | None]
 
 
 def as_messages(text: str | list[Message], role: str = "user") -> list[Message]:
@@ -77,5 +58,5 @@ def is_message(turn: Any) -> bool:
     return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
 
 
-def text_of(reply: Reply) -> str:
-    return "".join(turn["content"] for turn in as_messages(reply))
+def text_of(completion: Completion) -> str:
+    return "".join(turn["content"] for turn in as_messages(completion))

@@ -10,17 +10,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rlhf.data.reading import records, usable_examples, usable_pairs, usable_prompts
+from rlhf.data.reading import RowCounts, records, usable_examples, usable_pairs, usable_prompts
 from rlhf.data.record import Record
-from rlhf.data.rows import Pair, PromptRow, ReplyRow, as_messages
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages
 from rlhf.data.sources import EVAL_SPLITS
-from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings, PairDataSettings
 from rlhf.terminal import note
 
-Row = TypeVar("Row", PromptRow, Pair, ReplyRow)
-Usable = Callable[[Record, Tally], list[Row]]
+Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
+Usable = Callable[[Record, RowCounts], list[Row]]
 
 # Below these, setting rows aside would cost more than it could tell.
 MIN_ROWS_TO_HOLD_OUT = 50
@@ -38,7 +37,7 @@ class Splits(Generic[Row]):
     validation: list[Row] = field(default_factory=list)
     """They pick and calibrate the model."""
     overlap: int = 0
-    """Rows of `eval` whose prompt or, without one, whose reply is also among the other rows."""
+    """Rows of `eval` whose prompt or, without one, whose completion is also among the other rows."""
 
 
 def read_prompts(settings: DataSettings) -> Splits[PromptRow]:
@@ -53,7 +52,7 @@ def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
     return _finish(settings, [], [], held)
 
 
-def read_examples(settings: DataSettings) -> Splits[ReplyRow]:
+def read_examples(settings: DataSettings) -> Splits[CompletionRow]:
     return _without_validation(settings, usable_examples)
 
 
@@ -83,13 +82,13 @@ def _read(
 ) -> tuple[list[Row], np.ndarray]:
     """The usable rows, and the lot of each."""
     rows: list[Row] = []
-    lots, tally = [], Tally()
+    lots, counts = [], RowCounts()
     for record in found:
-        if own := usable(record, tally):
-            # A ranking's pairs share their replies, so they stay together.
+        if own := usable(record, counts):
+            # A ranking's pairs share their completions, so they stay together.
             lots += [_lot(_split_key(record, own[0], split_by))] * len(own)
             rows += own
-    tally.report()
+    counts.report()
     return rows, np.array(lots)
 
 
@@ -120,11 +119,11 @@ def _for_validation(lots: np.ndarray, share: float) -> np.ndarray:
 
 
 def _decided(pairs: list[Pair], name: str) -> list[Pair]:
-    tally = Tally(f"{name} pairs")
-    for pair in tally.each(pairs, "Reading"):
+    counts = RowCounts(f"{name} pairs")
+    for pair in counts.each(pairs, "Reading"):
         if pair.tie:
-            tally.drop("are ties, which have no right answer to test", pair.where)
-    tally.report()
+            counts.drop("are ties, which have no right answer to test", pair.where)
+    counts.report()
     return [pair for pair in pairs if not pair.tie]
 
 
@@ -148,21 +147,21 @@ def _report_overlap(rows: list[Row], name: str, others: Iterable[Row]) -> int:
     if overlap := [row for row in rows if not met.isdisjoint(_marks(row))]:
         note(
             f"{len(overlap):,} of {len(rows):,} {name} rows overlap with training: their prompt or, without "
-            f"one, a reply is there too. That flatters the model. The first is {overlap[0].where}."
+            f"one, a completion is there too. That flatters the model. The first is {overlap[0].where}."
         )
     return len(overlap)
 
 
-def _marks(row: PromptRow | Pair | ReplyRow) -> Iterator[tuple[str, ...]]:
-    for text in row.replies if not (isinstance(row, PromptRow) or row.prompt) else [row.prompt]:
+def _marks(row: PromptRow | Pair | CompletionRow) -> Iterator[tuple[str, ...]]:
+    for text in row.completions if not (isinstance(row, PromptRow) or row.prompt) else [row.prompt]:
         yield tuple(turn["content"] for turn in as_messages(text))
 
 
-def _split_key(record: Record, row: PromptRow | Pair | ReplyRow, column: str | None) -> Any:
-    """The prompt or, without one, the replies."""
+def _split_key(record: Record, row: PromptRow | Pair | CompletionRow, column: str | None) -> Any:
+    """The prompt or, without one, the completions."""
     if column is not None:
         return str(record.named(column, "data.split_by"))
-    return row.replies if not (isinstance(row, PromptRow) or row.prompt) else as_messages(row.prompt)
+    return row.completions if not (isinstance(row, PromptRow) or row.prompt) else as_messages(row.prompt)
 
 
 def _lot(key: Any) -> float:

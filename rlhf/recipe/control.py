@@ -85,7 +85,7 @@ class EnvAlgorithmSettings(OnPolicySettings):
         if self.advantage in GROUP_ESTIMATORS:
             raise ValueError(f"{self.advantage} compares a prompt's completions: use gae or monte-carlo")
         if self.aggregate == "constant":
-            raise ValueError("aggregate: constant needs a reply's length limit. Use tokens or sequences")
+            raise ValueError("aggregate: constant needs a completion's length limit. Use tokens or sequences")
         return self
 
 

@@ -50,7 +50,7 @@ class TieSettings(ReadingSettings):
 
 class PairDataSettings(DataSettings, TieSettings):
     max_tokens: int = Field(1024, ge=1)
-    """The limit for a prompt with its reply, if the model's own is not lower. The oldest turns go first."""
+    """The limit for a prompt with its completion, unless the model's is lower. The oldest turns go first."""
     validation: str | None = None
     """Pairs that pick the best model and calibrate it. Without them, a share of `train` is set aside."""
     validation_share: float = Field(0.05, ge=0, lt=1)
@@ -61,4 +61,11 @@ class PromptDataSettings(DataSettings):
     max_eval_rows: int = Field(128, ge=1)
     """Evaluation uses at most this many of the held-out rows."""
     max_prompt_tokens: int = Field(1024, ge=1)
-    """The limit for a prompt, if the model's own is not lower. The oldest turns go first."""
+    """The limit for a prompt, unless the model's is lower. The oldest turns go first."""
+
+
+class ExampleDataSettings(DataSettings):
+    max_eval_rows: int = Field(256, ge=1)
+    """Evaluation uses at most this many of the held-out rows."""
+    max_tokens: int = Field(1024, ge=1)
+    """The limit for a prompt with its completion, unless the model's is lower. The oldest turns go first."""

@@ -1,7 +1,8 @@
-"""From a name, a file or a mapping, with overrides, to a checked recipe."""
+"""The recipes that ship with the package."""
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,30 @@ from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.overrides import merge, set_key
 from rlhf.recipe.paths import anchor_paths
 from rlhf.recipe.schema import Recipe
-from rlhf.recipe.shipped import shipped_recipes
 from rlhf.recipe.validation import validate
 from rlhf.recipe.yaml_text import parse_yaml
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the two folders inside the package. A checkout has them beside it.
+_ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+
 Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Locate = Callable[[str], Path]
+
+
+@dataclass(frozen=True)
+class ShippedRecipe:
+    path: Path
+
+    def header(self) -> tuple[str, str]:
+        """What it does and the hardware that it needs: the file's first two comment lines."""
+        purpose, hardware = self.path.read_text("utf-8").splitlines()[:2]
+        return purpose.removeprefix("# "), hardware.removeprefix("# Hardware: ")
+
+
+def shipped_recipes() -> dict[str, ShippedRecipe]:
+    paths = [path for folder in ("recipes", "reward_models") for path in (_ROOT / folder).glob("*.yaml")]
+    return {path.stem: ShippedRecipe(path) for path in sorted(paths, key=lambda path: path.stem)}
 
 
 def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Recipe:

@@ -1,6 +1,7 @@
 """Which of a recipe's values are paths, and what they are relative to."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -104,3 +105,8 @@ def adapter_base(name: str) -> str | None:
         return str(json.loads(config.read_bytes())["base_model_name_or_path"])
     except (ValueError, KeyError):
         raise UserError(f"{config} does not name its base model.") from None
+
+
+def model_in(path: str | os.PathLike[str]) -> str:
+    """A run's folder stands for its model."""
+    return str(Path(path, "model")) if Path(path, "model", "config.json").exists() else str(path)

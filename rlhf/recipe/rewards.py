@@ -1,5 +1,6 @@
-"""The keys of each entry under `rewards`."""
+"""The keys under `rewards` and `evaluation`: what a policy is trained on, and what it is judged by."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -12,6 +13,8 @@ _ONLY_FOR = {
     "function": ("args", "columns", "timeout", "on_error", "max_dropped"),
     "ensemble": ("combine", "spread_weight"),
 }
+
+AlarmKind = Literal["judge", "length", "repetition", "unfinished"]
 
 
 class RewardSettings(Settings):
@@ -63,3 +66,23 @@ class RewardSettings(Settings):
     @field_serializer("function")
     def _name_function(self, function: str | Callable[..., Any] | None) -> str | None:
         return None if function is None else reference_to(function)
+
+
+class EvaluationSettings(Settings):
+    every: int | None = Field(None, ge=1)
+    """Steps between evaluations on the held-out prompts. With a judge, the default is a tenth of the run."""
+    judge: RewardSettings | None = None
+    """A reward that only evaluations use, and that is never optimised. Its keys are those of `rewards.N`."""
+    keep: Literal["best", "last"] = "best"
+    """With a judge, the saved model is the one that it scored highest, or the last."""
+    stop_on: list[AlarmKind] = Field(default_factory=list)
+    """The alarms that end the run: any of `judge`, `length`, `repetition` and `unfinished`."""
+
+    @model_validator(mode="after")
+    def _has_what_it_stops_on(self) -> Self:
+        if "judge" in self.stop_on and self.judge is None:
+            raise ValueError("stop_on names the judge, but there is none")
+        return self
+
+    def interval(self, steps: int) -> int | None:
+        return self.every or (math.ceil(steps / 10) if self.judge else None)

@@ -1,17 +1,18 @@
-"""The keys of every recipe, and of those for language models. The algorithm's are in `core.presets`."""
+"""The keys of every recipe, and of the tasks on language models. The algorithm's are in `core.presets`."""
 
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from rlhf.core.presets import TokenAlgorithmSettings
-from rlhf.core.settings import LeashSettings, OptimizerSettings, Settings
-from rlhf.recipe.data import DataSettings, PairDataSettings, PromptDataSettings
-from rlhf.recipe.evaluation import EvaluationSettings
-from rlhf.recipe.rewards import RewardSettings
+from rlhf.core.settings import KLPenaltySettings, OptimizerSettings, Settings
+from rlhf.recipe.data import DataSettings, ExampleDataSettings, PairDataSettings, PromptDataSettings
+from rlhf.recipe.rewards import EvaluationSettings, RewardSettings
 
 Precision = Literal["auto", "bf16", "fp32"]
+
+LOSS_KEYS = ("loss_type", "loss_weights", "label_smoothing", "f_divergence_type", "ld_alpha", "use_weighting")
 
 
 class ChatSettings(Settings):
@@ -25,20 +26,20 @@ class ChatSettings(Settings):
 
 class GenerationSettings(Settings):
     max_new_tokens: int = Field(64, ge=1)
-    """A reply is cut off at this length."""
+    """A completion is truncated at this length."""
     temperature: float = Field(1.0, gt=0)
     """It is part of the policy: samples, log-probabilities and KL all use it."""
     stop: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(default_factory=list)
-    """A reply also ends once it holds one of these strings. Rewards get the text before it."""
+    """A completion also ends once it holds one of these strings. Rewards get the text before it."""
     truncated: Literal["score", "penalise", "mask"] = "score"
-    """A cut-off reply is scored as it stands, scored less a penalty, or left out of the update."""
+    """A truncated completion is scored as it stands, scored less a penalty, or left out of the update."""
     truncation_penalty: float = Field(1.0, ge=0)
     """What `penalise` takes off the reward."""
 
 
 class LossSettings(Settings):
     margin_scale: float = Field(1.0, ge=0)
-    """A pair's margin, times this, is how far ahead the chosen reply should score. 0 ignores margins."""
+    """A pair's margin, times this, is how far ahead the chosen completion should score. 0 ignores margins."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
     """The share of labels that are taken to be wrong."""
     centring: float = Field(0.0, ge=0)
@@ -58,7 +59,7 @@ class PolicyOptimizerSettings(OptimizerSettings):
     lr: float = Field(3e-6, ge=0)
     """AdamW's peak learning rate."""
     critic_lr: float | None = Field(None, ge=0)
-    """The peak rate of a separate critic's trunk. The default is `lr`."""
+    """The peak rate of a separate critic's backbone. The default is `lr`."""
     value_head_lr: float = Field(3e-4, ge=0)
     """The peak rate of the critic's head, which has more to learn than pretrained weights do."""
     eps: float = Field(1e-5, gt=0)
@@ -168,7 +169,7 @@ class PolicyRecipe(LanguageRecipe):
     """A value head on the policy, or a model of its own. An estimator that needs no critic builds none."""
     critic_init: Literal["policy", "reward"] = "policy"
     """Where a separate critic starts. `reward` is the first reward model, which needs the same tokenizer."""
-    reference_kl: LeashSettings = LeashSettings()
+    reference_kl: KLPenaltySettings = KLPenaltySettings()
     generation: GenerationSettings = GenerationSettings()
     optimizer: PolicyOptimizerSettings = PolicyOptimizerSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -202,3 +203,72 @@ class PolicyRecipe(LanguageRecipe):
         if self.critic_init == "reward" and not any(reward.model for reward in self.rewards):
             raise ValueError("critic_init: reward needs a model among the rewards")
         return self
+
+
+class DpoOptimizerSettings(OptimizerSettings):
+    lr: float = Field(2e-6, ge=0)
+    """AdamW's peak learning rate."""
+
+
+class SupervisedRecipe(LanguageRecipe):
+    data: ExampleDataSettings = ExampleDataSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    trl: dict[str, Any] = Field(default_factory=dict)
+    """The loss's keys in TRL's `SFTConfig` or `DPOConfig`, such as `loss_type`."""
+
+    @field_validator("trl")
+    @classmethod
+    def _only_shapes_the_loss(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if others := given.keys() - set(LOSS_KEYS):
+            raise ValueError(f"{min(others)} is not one of the loss's keys, which are {', '.join(LOSS_KEYS)}")
+        if "aot" in str(given.get("loss_type")):
+            raise ValueError("aot ranks a whole batch, so micro-batches would change its result")
+        return given
+
+
+class SftRecipe(SupervisedRecipe):
+    task: Literal["sft"]
+    """Teach a language model to write the completions in the data."""
+
+    @property
+    def title(self) -> str:
+        return f"Fine-tuning {self.model} on examples"
+
+
+class DpoRecipe(SupervisedRecipe):
+    task: Literal["dpo"]
+    """Tune a language model directly on preference pairs."""
+    beta: float = Field(0.1, gt=0)
+    """The higher it is, the closer the model stays to its start."""
+    optimizer: DpoOptimizerSettings = DpoOptimizerSettings()
+
+    @property
+    def title(self) -> str:
+        return f"Tuning {self.model} with DPO"
+
+
+class EvalRecipe(Settings):
+    model: str
+    against: str | None = None
+    samples: int = Field(8, ge=1, le=256)
+    passing: float | None = None
+    data: PromptDataSettings = PromptDataSettings()
+    rewards: list[RewardSettings] = Field(default_factory=list)
+    evaluation: EvaluationSettings = EvaluationSettings()
+    chat: ChatSettings = ChatSettings()
+    generation: GenerationSettings = GenerationSettings()
+    precision: Precision = "auto"
+    token_budget: int | None = Field(None, ge=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    @property
+    def scorers(self) -> dict[str, list[RewardSettings]]:
+        """The reward and the judge, where there is one."""
+        judge = self.evaluation.judge
+        return {
+            name: parts for name, parts in (("reward", self.rewards), ("judge", judge and [judge])) if parts
+        }
+
+    @property
+    def scorer_models(self) -> list[str]:
+        return [name for parts in self.scorers.values() for part in parts for name in part.models]

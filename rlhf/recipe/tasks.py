@@ -1,12 +1,13 @@
-"""Which recipe class a task and an algorithm call for."""
+"""Which recipe class a task and an algorithm call for, and which keys that algorithm reads."""
 
+from functools import reduce
 from typing import Any
 
-from rlhf.core.presets import PresetSettings
+from rlhf.core.presets import CustomSettings, OnPolicySettings, PresetSettings
+from rlhf.core.settings import Settings
 from rlhf.errors import UserError, did_you_mean
-from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
-from rlhf.recipe.schema import PolicyRecipe, Recipe, RewardRecipe
-from rlhf.recipe.supervised import DpoRecipe, SftRecipe
+from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OffPolicySettings, OnPolicyRecipe
+from rlhf.recipe.schema import DpoRecipe, PolicyRecipe, Recipe, RewardRecipe, SftRecipe
 
 # A task's first class is the one for a recipe that names no algorithm.
 TASKS: dict[str, list[type[Recipe]]] = {
@@ -46,3 +47,34 @@ def recipe_class(given: dict[str, Any], prefix: str) -> type[Recipe]:
     if name in algorithms("policy"):
         raise UserError(f"{prefix}algorithm.name: {name} needs groups of completions of a prompt. {choices}")
     raise UserError(f"{prefix}algorithm.name: there is no {name!r}.{did_you_mean(name, suited)} {choices}")
+
+
+def unused_keys(recipe: Recipe) -> list[str]:
+    algorithm = getattr(recipe, "algorithm", None)
+    if isinstance(algorithm, OnPolicySettings):
+        read = {
+            "gamma": not isinstance(algorithm.advantage, CustomSettings),
+            "gae_lambda": algorithm.advantage == "gae",
+            "baseline": algorithm.advantage == "monte-carlo",
+            "clip": algorithm.objective == "clip",
+            "clip_high": algorithm.objective == "clip",
+            "trust_region": algorithm.objective == "penalty",
+        }
+    elif isinstance(algorithm, OffPolicySettings):
+        read = {
+            "exploration": not algorithm.stochastic,
+            "temperature": algorithm.stochastic,
+            "temperature.final": algorithm.temperature.mode == "annealed",
+            "temperature.target_entropy": algorithm.temperature.mode == "learned",
+        }
+    else:
+        return []
+    return [
+        f"algorithm.{key}" for key, is_read in read.items() if not is_read and _was_changed(algorithm, key)
+    ]
+
+
+def _was_changed(settings: Settings, key: str) -> bool:
+    *sections, name = key.split(".")
+    section = reduce(getattr, sections, settings)
+    return getattr(section, name) != type(section).model_fields[name].default

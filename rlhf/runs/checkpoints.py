@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rlhf.runs.disk import digest, discard
-from rlhf.runs.markers import refuse_newer
+from rlhf.runs.disk import digest, discard, refuse_newer
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"

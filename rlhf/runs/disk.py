@@ -1,4 +1,4 @@
-"""Writing so that a crash leaves a file or a folder whole or absent."""
+"""Files that a crash leaves whole or absent, and the JSON marker that says what a folder holds."""
 
 import hashlib
 import json
@@ -7,6 +7,10 @@ import os
 import shutil
 from pathlib import Path
 from typing import Any
+
+from rlhf.errors import UserError
+
+LOCK = "run.lock"
 
 
 def partial(path: Path) -> Path:
@@ -62,3 +66,23 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent, or holds anything else."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return stored if isinstance(stored, dict) else {}
+
+
+def refuse_newer(folder: Path, stored: int, known: int) -> None:
+    if stored > known:
+        raise UserError(f"{folder} was written by a newer version of rlhf. Upgrade to open it.")
+
+
+def refuse_occupied(folder: Path, marker: str, kind: str) -> None:
+    """For a folder without its `marker`. It may hold only what a crash leaves before that is written."""
+    if folder.is_file() or set(folder.glob("*")) - {folder / LOCK, partial(folder / marker)}:
+        raise UserError(f"{folder} holds something that is not a {kind}. Choose another --output.")

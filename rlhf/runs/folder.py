@@ -13,9 +13,19 @@ from rlhf.errors import UserError
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import to_yaml
 from rlhf.runs.checkpoints import Checkpoints
-from rlhf.runs.disk import commit, discard, partial, sync, to_json, write_text
+from rlhf.runs.disk import (
+    LOCK,
+    commit,
+    discard,
+    partial,
+    read_object,
+    refuse_newer,
+    refuse_occupied,
+    sync,
+    to_json,
+    write_text,
+)
 from rlhf.runs.identity import differences, with_new_keys
-from rlhf.runs.markers import LOCK, read_object, refuse_newer, refuse_occupied
 
 FORMAT_VERSION = 1
 MARKER = "run.json"
@@ -91,12 +101,12 @@ class Run:
         if not changed or not (self.finished or self.has_steps):
             return self.finished
         if not self.checkpoints.newest_first():
-            way_on = "It has no checkpoint to go on from. Choose another --output, or delete that folder."
+            advice = "It has no checkpoint to go on from. Choose another --output, or delete that folder."
         elif set(changed) <= {"steps", "epochs"} and self._is_shorter_than(identity):
             return False
         else:
-            way_on = f"Choose another --output, and add --from={self.path} to start from its checkpoint."
-        raise UserError(f"{self.path} holds a run that differs in {', '.join(changed)}. {way_on}")
+            advice = f"Choose another --output, and add --from={self.path} to start from its checkpoint."
+        raise UserError(f"{self.path} holds a run that differs in {', '.join(changed)}. {advice}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -8,8 +8,8 @@ from rlhf.recipe.control import ControlRecipe
 from rlhf.recipe.paths import shareable
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 from rlhf.recipe.yaml_text import to_yaml
+from rlhf.reports.tables import headline_rows, remarks
 from rlhf.runs.identity import HOW_TO_RUN
-from rlhf.runs.tables import headline_rows, remarks
 
 
 def run_length(recipe: Recipe, steps: int) -> str:

@@ -11,14 +11,14 @@ from random_models import save_model, save_pairs
 from side import DTYPES
 from work import write_work
 
-from rlhf.lm.hardware import compute_dtype, default_device
-from rlhf.lm.loading import load_config
+from rlhf.models.hardware import compute_dtype, default_device
+from rlhf.models.loading import load_config
 
 
 class Case(NamedTuple):
     job: str
     model: str
-    """A Hub id, or "small": a random Llama of four layers, whose replies average a third of the limit."""
+    """A Hub id, or "small": a random Llama of four layers, whose completions average a third of the limit."""
     sizes: dict[str, int]
     peer_micro_batch: int
     """0 leaves the peer out."""
@@ -33,7 +33,7 @@ CASES = {
     "2,000-token prompts": Case(
         "grpo", "small", {"prompt_tokens": 2000, "pair_tokens": 4000, "batch_size": 8}, 2
     ),
-    "replies up to 2,000": Case("grpo", "small", {"new_tokens": 2000, "batch_size": 8}, 2),
+    "completions up to 2,000": Case("grpo", "small", {"new_tokens": 2000, "batch_size": 8}, 2),
     "batch of 1": Case("ppo", "small", {"batch_size": 1, "group_size": 1}, 1),
     "batch of 256": Case("ppo", "small", {"batch_size": 256, "prompt_tokens": 32}, 32),
     "batch of 16": Case("ppo", "distilbert/distilgpt2", {"batch_size": 16}, 0),

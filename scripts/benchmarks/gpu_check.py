@@ -23,10 +23,10 @@ from work import write_work
 
 import rlhf
 from rlhf.core.policy import Needs
-from rlhf.lm import varlen_attention
-from rlhf.lm.hardware import default_device
-from rlhf.lm.replies import random_streams
-from rlhf.lm.sizes import GIB, cache_bytes
+from rlhf.models import varlen_attention
+from rlhf.models.hardware import default_device
+from rlhf.models.memory import GIB, cache_bytes
+from rlhf.rollouts.sampler import random_streams
 
 FULL = {
     "batch_size": 64,
@@ -75,10 +75,10 @@ class Check:
         )
         expected = torch.cat(
             [
-                plain(torch.tensor([prompt + reply], device=trainer.device))
+                plain(torch.tensor([prompt + completion], device=trainer.device))
                 .logits[0, len(prompt) - 1 : -1]
-                .log_softmax(dim=1)[range(len(reply)), reply]
-                for prompt, reply in zip(rollout.data.prompts, rollout.data.replies, strict=True)
+                .log_softmax(dim=1)[range(len(completion)), completion]
+                for prompt, completion in zip(rollout.data.prompts, rollout.data.completions, strict=True)
             ]
         )
         found = {
@@ -123,15 +123,15 @@ class Check:
         )
         prompts = [trainer.prompts.train[row].ids for row in range(self.sizes["batch_size"])]
         for _ in range(2):
-            started, replies = (
+            started, completions = (
                 now(),
                 trainer.collector.sampler.sample(prompts, random_streams([0], range(len(prompts)), steps)),
             )
-        seconds, lengths = now() - started, list(map(len, replies.ids))
+        seconds, lengths = now() - started, list(map(len, completions.ids))
         cached = sum(
             (len(prompt) + length / 2) * length for prompt, length in zip(prompts, lengths, strict=True)
         )
-        read = max(lengths) * trainer.footprint.size * trainer.dtype.itemsize + cached * cache_bytes(
+        read = max(lengths) * trainer.memory_estimate.size * trainer.dtype.itemsize + cached * cache_bytes(
             trainer.model.config, trainer.dtype
         )
         return {
@@ -169,7 +169,7 @@ class Check:
 
     def items(self) -> dict[str, Callable[[], dict[str, Any]]]:
         items = {f"agreement {precision}": partial(self.agreement, precision) for precision in DTYPES}
-        items |= {"learning": partial(self.learning), "resume": partial(self.resume)}
+        items |= {"learning": partial(self.trainable), "resume": partial(self.resume)}
         for shape in ["tiny"] if self.tiny else ["0.5B", "1.5B"]:
             items[f"decoding {shape}"] = partial(self.decoding, shape)
             items |= {f"{job} {shape}": partial(self.speed, shape, job) for job in REQUIRED}

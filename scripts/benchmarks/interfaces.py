@@ -16,7 +16,7 @@ from work import write_work
 
 import rlhf
 from rlhf.cli import main as command
-from rlhf.lm.hardware import compute_dtype, default_device
+from rlhf.models.hardware import compute_dtype, default_device
 
 MODEL, NEW_TOKENS, SAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 4
 DTYPE = compute_dtype("auto", default_device())
@@ -32,7 +32,7 @@ def plain_scores(name: str, dialogues: list[Any], dtype: torch.dtype) -> None:
         model(**tokenizer(texts[start : start + 4], padding=True, return_tensors="pt"))
 
 
-def plain_replies(name: str, prompts: list[Any]) -> list[Any]:
+def plain_completions(name: str, prompts: list[Any]) -> list[Any]:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE)
     batch = tokenizer.apply_chat_template(
@@ -77,11 +77,11 @@ def jobs(folder: Path, data: str) -> dict[str, tuple[Callable[[], object], Calla
             ),
         ),
         "`rlhf generate`, 4 samples": (
-            lambda: [plain_replies(name, [[{"role": "user", "content": question}]]) for name in both],
+            lambda: [plain_completions(name, [[{"role": "user", "content": question}]]) for name in both],
             lambda: command(["generate", str(run.path), "--prompt", question, f"--samples={SAMPLES}"]),
         ),
         "`rlhf eval`, 16 prompts × 4": (
-            lambda: [plain_scores(scorer, plain_replies(name, prompts), DTYPE) for name in both],
+            lambda: [plain_scores(scorer, plain_completions(name, prompts), DTYPE) for name in both],
             lambda: command(["eval", str(run.path), "--data", work["ppo_file"], f"--samples={SAMPLES}"]),
         ),
     }

@@ -17,7 +17,7 @@ import torch
 from side import DTYPES, now
 from work import write_work
 
-from rlhf.lm.hardware import compute_dtype, default_device
+from rlhf.models.hardware import compute_dtype, default_device
 
 HERE = Path(__file__).parent
 # The product sets these for itself, so the peer gets them too.

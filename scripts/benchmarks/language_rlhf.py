@@ -9,21 +9,22 @@ from side import now, read_work, report, shortness
 
 import rlhf
 from rlhf.core.learner import Learner
-from rlhf.core.weights import Weights
-from rlhf.lm import chunked, sampler
-from rlhf.lm.collector import Collector
-from rlhf.lm.trunk import Trunk
-from rlhf.reward.mix import RewardMix
-from rlhf.runs.group import leave
-from rlhf.tasks import reward
+from rlhf.core.optimizer import Optimizer
+from rlhf.models import head
+from rlhf.models.backbone import Backbone
+from rlhf.parallel.process_group import leave
+from rlhf.rewards.combined import CombinedReward
+from rlhf.rollouts import engine
+from rlhf.rollouts.collector import Collector
 from rlhf.terminal import is_main_process
+from rlhf.trainers import reward
 
 PHASES = {
     "sample": [(Collector, "_sample")],
-    "score": [(RewardMix, "__call__")],
+    "score": [(CombinedReward, "__call__")],
     "reference and critic": [(Collector, "_by_micro_batch")],
     "learn": [(Learner, "update"), (reward, "backward_pairs")],
-    "optimiser": [(Weights, "step")],
+    "optimizer": [(Optimizer, "step")],
 }
 
 
@@ -57,7 +58,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 def time_phases(seconds: Counter[str]) -> None:
     """Time in an inner phase is not counted in the outer one."""
-    for phase, places in PHASES.items():
+    for phase, indices in PHASES.items():
 
         def timed(call: Callable[[], Any], *_: Any, phase: str = phase) -> Any:
             started, inner = now(), seconds.total()
@@ -65,7 +66,7 @@ def time_phases(seconds: Counter[str]) -> None:
             seconds[phase] += now() - started - (seconds.total() - inner)
             return result
 
-        for owner, name in places:
+        for owner, name in indices:
             wrap(owner, name, timed)
 
 
@@ -75,16 +76,16 @@ def count_products(work: Counter[str], trainer: Any) -> None:
     table = model.get_input_embeddings().weight.numel()
     in_layers = sum(parameter.numel() for parameter in model.base_model.parameters()) - table
 
-    def counting(weights: int, place: int) -> Callable[..., Any]:
+    def counting(weights: int, index: int) -> Callable[..., Any]:
         def counted(call: Callable[[], Any], *given: Any) -> Any:
-            work["operations"] += 2 * weights * len(given[place]) * (3 if torch.is_grad_enabled() else 1)
+            work["operations"] += 2 * weights * len(given[index]) * (3 if torch.is_grad_enabled() else 1)
             return call()
 
         return counted
 
-    wrap(Trunk, "run", counting(in_layers, 1))
-    wrap(chunked._ChunkedStatistics, "apply", counting(table, 0))
-    wrap(sampler, "draw", counting(table, 0))
+    wrap(Backbone, "run", counting(in_layers, 1))
+    wrap(head._ChunkedStatistics, "apply", counting(table, 0))
+    wrap(engine, "draw", counting(table, 0))
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rlhf.lm.hardware import default_device
-from rlhf.lm.loading import quiet_transformers
+from rlhf.models.hardware import default_device
+from rlhf.models.loading import quiet_transformers
 
 KEYS = (
     "vocab_size",
@@ -35,7 +35,7 @@ TEMPLATE = (
 
 
 def save_model(folder: Path, shape: str, mean_length: int) -> str:
-    """Its replies end at random, after about `mean_length` tokens."""
+    """Its completions end at random, after about `mean_length` tokens."""
     sizes = dict(zip(KEYS, SHAPES[shape], strict=True))
     # Llama's classes have Qwen2's shape, less a bias, and leave the tokenizer as it is saved.
     config = AutoConfig.for_model(
@@ -68,7 +68,7 @@ def save_model(folder: Path, shape: str, mean_length: int) -> str:
 
 
 def save_pairs(path: Path, count: int, longest: int, shortest: int = 0) -> str:
-    """Prompts and replies of mixed length."""
+    """Prompts and completions of mixed length."""
     chance = random.Random(0)
 
     def text() -> str:

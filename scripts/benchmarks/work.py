@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rlhf.data.order import DataCursor
+from rlhf.data.cursor import DataCursor
 from rlhf.data.rows import as_messages
 from rlhf.data.splits import read_pairs
-from rlhf.lm.loading import load_tokenizer, quiet_transformers
-from rlhf.lm.rendering import Renderer
+from rlhf.models.chat import Renderer
+from rlhf.models.loading import load_tokenizer, quiet_transformers
 from rlhf.recipe.data import PairDataSettings
 from rlhf.recipe.schema import ChatSettings
 
@@ -59,7 +59,7 @@ def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) 
         add(name, lambda pair: renderer.prompt(pair.prompt, work["prompt_tokens"]), steps * count)
     add(
         "reward",
-        lambda pair: renderer.replies(pair.prompt, pair.replies, work["pair_tokens"]),
+        lambda pair: renderer.completions(pair.prompt, pair.completions, work["pair_tokens"]),
         steps * work["pairs"],
     )
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import rlhf
 from recipes.envs.regulator import Regulator
 from rlhf.control.compatible import CompatibleLearner, Jacobian
-from rlhf.control.replay import Transitions
+from rlhf.control.off_policy import Transitions
 from tests.control.envs import train
 
 A, B = (torch.tensor(matrix).float() for matrix in (Regulator.A, Regulator.B))

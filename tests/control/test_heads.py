@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from rlhf.control.actions import describe_actions
-from rlhf.control.exploration import ActionNoise
 from rlhf.control.heads import CategoricalHead, GaussianHead, SquashedGaussianHead
-from rlhf.control.normalisers import ObservationNormaliser, RewardNormaliser
+from rlhf.control.networks import ObservationNormaliser, RewardNormaliser
+from rlhf.control.off_policy import ActionNoise
 from rlhf.recipe.control import ExplorationSettings
 
 

@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 import rlhf
-from rlhf.control.replay import Transitions
+from rlhf.control.off_policy import Transitions
 from tests.control.envs import recipe, train
 
 SIZE = 20_000

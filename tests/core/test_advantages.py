@@ -70,13 +70,13 @@ def test_group_estimators_compare_a_row_with_its_own_prompts_scored_rows(rows):
     halves = torch.where(scored, rewards / 2, torch.nan)[:, None].repeat(1, 2)
     rollout = make_rollout(halves, prompt_ids=ids, weights=scored.float())
     rloo, grpo = LeaveOneOut(1)(rollout).advantages, Standardised(1)(rollout).advantages
-    for place in scored.nonzero()[:, 0].tolist():
-        own = rows[place][1]
-        others = [row[1] for at, row in enumerate(rows) if row[0] == ids[place] and row[2] and at != place]
+    for index in scored.nonzero()[:, 0].tolist():
+        own = rows[index][1]
+        others = [row[1] for at, row in enumerate(rows) if row[0] == ids[index] and row[2] and at != index]
         group = [own, *others]
         expected = (own - fmean(others), (own - fmean(group)) / (stdev(group) + 1e-4)) if others else (0, 0)
         for found, value in zip((rloo, grpo), expected, strict=True):
-            assert found[place].tolist() == pytest.approx([value] * 2, abs=1e-5)
+            assert found[index].tolist() == pytest.approx([value] * 2, abs=1e-5)
 
 
 def test_a_group_of_equal_large_rewards_has_no_advantage():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from rlhf.core.kl import Leash
+from rlhf.core.kl import KLPenalty
 from rlhf.core.policy import Outputs
 from tests.core.toys import gradient, make_rollout
 
@@ -95,7 +95,7 @@ UNBIASED = [
 @pytest.mark.parametrize("beta", [0, 0.4])
 def test_each_unbiased_estimators_mean_gradient_is_the_policy_gradient(settings, beta):
     policy = StatePolicy()
-    found = mean_ascent(policy, 3 if beta else 2, leash=Leash(beta, None, 1), **settings)
+    found = mean_ascent(policy, 3 if beta else 2, kl_penalty=KLPenalty(beta, None, 1), **settings)
     assert_close(found, policy.exact_gradient(beta))
 
 
@@ -108,13 +108,13 @@ def test_below_lambda_1_gae_is_unbiased_only_with_the_true_values(gae_lambda):
     assert_close(mean_ascent(policy, 1, name="a2c", gae_lambda=gae_lambda), expected)
 
 
-def test_a_leash_in_the_loss_has_the_gradient_of_the_kl_in_each_visited_state():
+def test_a_kl_penalty_in_the_loss_has_the_gradient_of_the_kl_in_each_visited_state():
     policy = StatePolicy()
     log_p = policy.logits.log_softmax(-1)
     visits = torch.tensor([1, *(log_p[0, 1].exp().item() * chance for chance in REACHED.values())])
     kl = visits @ (log_p.exp() * (log_p - REFERENCE)).sum(-1)
-    # Alone in its group, an episode has no advantage, which leaves only the leash.
-    found = mean_ascent(policy, 1, name="grpo", leash=Leash(0.4, None, 1, in_loss=True))
+    # Alone in its group, an episode has no advantage, which leaves only the KL penalty.
+    found = mean_ascent(policy, 1, name="grpo", kl_penalty=KLPenalty(0.4, None, 1, in_loss=True))
     assert_close(found, torch.autograd.grad(-0.4 * kl, policy.logits)[0])
 
 

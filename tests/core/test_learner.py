@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlhf.core.kl import Leash, log_ratio
+from rlhf.core.kl import KLPenalty, log_ratio
 from rlhf.core.learner import loss_shares
 from tests.core.toys import TablePolicy, gradient, make_learner, make_rollout
 
@@ -35,14 +35,14 @@ def test_the_first_update_follows_the_exact_policy_gradient(name):
     assert_close(gradient(policy, rollout, name=name, minibatches=1, **EXACT)["logits"], expected)
 
 
-def test_the_leash_gives_the_exact_gradient_of_the_kl_from_the_reference():
+def test_the_kl_penalty_gives_the_exact_gradient_of_the_kl_from_the_reference():
     policy, reference = TablePolicy(2, 3), torch.tensor([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]]).log()
     rollout, _ = every_episode(
         policy, torch.zeros(9, 2), reference_log_prob=reference[range(2), ALL_EPISODES]
     )
     log_p = policy.logits.log_softmax(-1)
     (expected,) = torch.autograd.grad(0.3 * (log_p.exp() * (log_p - reference)).sum() / 2, policy.logits)
-    assert_close(gradient(policy, Leash(0.3, None, 1).charge(rollout), **EXACT)["logits"], expected)
+    assert_close(gradient(policy, KLPenalty(0.3, None, 1).penalise(rollout), **EXACT)["logits"], expected)
 
 
 def test_the_entropy_bonus_and_the_value_loss_have_their_weights():
@@ -109,7 +109,7 @@ def test_a_rollout_with_every_row_dropped_makes_no_update():
     assert torch.equal(policy.logits, before) and "trust_region_kl" not in metrics
 
 
-def train(policy, learner, steps, leash=None):
+def train(policy, learner, steps, kl_penalty=None):
     """Yields each step's metrics. Lower actions earn more."""
     torch.manual_seed(0)
     reference = policy.logits.detach().log_softmax(-1)
@@ -118,25 +118,25 @@ def train(policy, learner, steps, leash=None):
         log_prob = reference[range(actions.shape[1]), actions]
         rollout = policy.rollout(actions, -actions / (reference.shape[1] - 1), reference_log_prob=log_prob)
         kl = float(log_ratio(rollout).sum(dim=1).mean())
-        if leash:
-            learner.weights.rate = 1 - step / steps
-            rollout = leash.charge(rollout)
-            leash.adapt(kl)
+        if kl_penalty:
+            learner.optimizer.rate = 1 - step / steps
+            rollout = kl_penalty.penalise(rollout)
+            kl_penalty.adapt(kl)
         yield learner.update(rollout, np.random.default_rng(step)) | {"reference_kl": kl}
 
 
 @pytest.mark.parametrize("name", ["ppo-clip", "ppo-penalty"])
-def test_a_fixed_leash_leads_to_the_reference_tilted_by_the_reward(name):
+def test_a_fixed_kl_penalty_leads_to_the_reference_tilted_by_the_reward(name):
     policy = TablePolicy(2, 4)
     expected = (policy.logits.detach() - torch.arange(4) / 3 / 0.5).softmax(-1)
-    list(train(policy, make_learner(policy, 0.05, name=name), 150, Leash(0.5, None, 1)))
+    list(train(policy, make_learner(policy, 0.05, name=name), 150, KLPenalty(0.5, None, 1)))
     assert (policy.logits.softmax(-1) - expected).abs().sum(dim=1).max() / 2 < 0.02
 
 
 @pytest.mark.parametrize("coefficient", [0.1, 1.5])
-def test_the_leash_ends_near_its_target_from_either_side(coefficient):
+def test_the_kl_penalty_ends_near_its_target_from_either_side(coefficient):
     policy = TablePolicy(4, 8)
-    history = list(train(policy, make_learner(policy, 0.05), 200, Leash(coefficient, 1.0, horizon=10)))
+    history = list(train(policy, make_learner(policy, 0.05), 200, KLPenalty(coefficient, 1.0, horizon=10)))
     assert fmean(line["reference_kl"] for line in history[-20:]) == pytest.approx(1.0, rel=0.2)
 
 

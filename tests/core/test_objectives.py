@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlhf.core.algorithms import OBJECTIVES, build_leash
-from rlhf.core.kl import Leash, TrustRegion
+from rlhf.core.algorithms import OBJECTIVES, build_kl_penalty
+from rlhf.core.kl import KLPenalty, TrustRegion
 from rlhf.core.objectives import value_loss
+from rlhf.core.optimizer import lr_factor
 from rlhf.core.policy import Outputs
 from rlhf.core.presets import TokenAlgorithmSettings
-from rlhf.core.schedules import rate_factor
-from rlhf.core.settings import LeashSettings, OptimizerSettings
+from rlhf.core.settings import KLPenaltySettings, OptimizerSettings
 from tests.core.toys import make_rollout
 
 
@@ -62,25 +62,25 @@ def test_the_trust_region_halves_or_doubles_within_its_bounds(start, kl, end):
 @pytest.mark.parametrize(
     ("target", "kl", "factor"), [(6, 6.6, 1.01), (6, 60, 1.02), (6, 0, 0.98), (None, 60, 1)]
 )
-def test_the_leash_moves_in_proportion_to_its_clipped_error(target, kl, factor):
-    leash = Leash(0.05, target, horizon=10)
-    leash.adapt(kl)
-    assert leash.coefficient == pytest.approx(0.05 * factor)
+def test_the_kl_penalty_moves_in_proportion_to_its_clipped_error(target, kl, factor):
+    kl_penalty = KLPenalty(0.05, target, horizon=10)
+    kl_penalty.adapt(kl)
+    assert kl_penalty.coefficient == pytest.approx(0.05 * factor)
 
 
-def test_the_leash_charges_each_action_its_own_log_ratio():
+def test_the_kl_penalty_charges_each_action_its_own_log_ratio():
     rollout = make_rollout(
         [[0, 1, 0]],
         mask=[[1, 1, 0]],
         sampler_log_prob=torch.tensor([[-1.0, -3.0, torch.nan]]),
         reference_log_prob=torch.tensor([[-2.0, -1.0, 7.0]]),
     )
-    assert Leash(0.5, None, 1).charge(rollout).rewards.tolist() == [[-0.5, 2.0, 0.0]]
+    assert KLPenalty(0.5, None, 1).penalise(rollout).rewards.tolist() == [[-0.5, 2.0, 0.0]]
 
 
 def test_the_leashs_horizon_follows_the_runs_length():
-    assert build_leash(LeashSettings(target=6), steps=2000, in_loss=False).horizon == 100
-    assert build_leash(LeashSettings(coefficient=0), steps=2000, in_loss=False) is None
+    assert build_kl_penalty(KLPenaltySettings(target=6), steps=2000, in_loss=False).horizon == 100
+    assert build_kl_penalty(KLPenaltySettings(coefficient=0), steps=2000, in_loss=False) is None
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,4 @@ def test_the_leashs_horizon_follows_the_runs_length():
     ],
 )
 def test_schedules(settings, factors):
-    assert [rate_factor(OptimizerSettings(**settings), step, 4) for step in range(5)] == pytest.approx(
-        factors
-    )
+    assert [lr_factor(OptimizerSettings(**settings), step, 4) for step in range(5)] == pytest.approx(factors)

@@ -53,7 +53,7 @@ class Learned:
         return self.value.item()
 
 
-def test_an_optimiser_goes_on_with_its_own_parameter():
+def test_an_optimizer_goes_on_with_its_own_parameter():
     original = Learned()
     original.step()
     assert through_a_file(original, Learned()).step() == original.step()

@@ -6,11 +6,11 @@ from torch import nn
 
 from rlhf.core.algorithms import build_algorithm
 from rlhf.core.learner import Learner
+from rlhf.core.optimizer import Optimizer
 from rlhf.core.policy import Outputs
 from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.rollout import Rollout
 from rlhf.core.settings import OptimizerSettings
-from rlhf.core.weights import Weights
 
 
 def make_rollout(rewards, values=None, mask=None, **changes):
@@ -21,7 +21,7 @@ def make_rollout(rewards, values=None, mask=None, **changes):
     ends = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
     columns = {
         "data": rows,
-        "places": rows,
+        "indices": rows,
         "prompt_ids": rows,
         "weights": torch.ones(len(rewards)),
         "lengths": ends.int().argmax(dim=1) + 1,
@@ -80,7 +80,7 @@ class TablePolicy(nn.Module):
 
 
 class GradientRecorder:
-    """Stands in for `Weights`: it keeps each update's gradient and moves nothing."""
+    """Stands in for `Optimizer`: it keeps each update's gradient and moves nothing."""
 
     def __init__(self, policy):
         self.policy, self.gradients = policy, []
@@ -94,14 +94,14 @@ class GradientRecorder:
         return 0.0
 
 
-def gradient(policy, rollout, leash=None, **settings):
+def gradient(policy, rollout, kl_penalty=None, **settings):
     """The gradient of the first update."""
     recorder = GradientRecorder(policy)
     algorithm = build_algorithm(TokenAlgorithmSettings(**settings))
-    Learner(policy, recorder, algorithm, leash).update(rollout, np.random.default_rng(0))
+    Learner(policy, recorder, algorithm, kl_penalty).update(rollout, np.random.default_rng(0))
     return recorder.gradients[0]
 
 
 def make_learner(policy, lr, **settings):
-    weights = Weights([(dict(policy.named_parameters()), lr)], OptimizerSettings(), torch.float32)
+    weights = Optimizer([(dict(policy.named_parameters()), lr)], OptimizerSettings(), torch.float32)
     return Learner(policy, weights, build_algorithm(TokenAlgorithmSettings(**settings)))

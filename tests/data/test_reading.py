@@ -12,7 +12,7 @@ import pytest
 from rlhf import UserError
 from rlhf.cli import main
 from rlhf.data.files import MAX_ROW_CHARACTERS
-from rlhf.data.layouts import judged_row, prompt_row
+from rlhf.data.formats import judged_row, prompt_row
 from rlhf.data.record import Record
 from rlhf.data.splits import read_pairs
 from rlhf.recipe.data import PairDataSettings
@@ -29,7 +29,7 @@ def assistant(text):
 
 def pair(columns=None, **cells):
     row = judged_row(Record(cells, "here", columns or {}))
-    return row.prompt, row.replies
+    return row.prompt, row.completions
 
 
 ROWS = [{"prompt": 'Say "thé",\nplease; now', "chosen": "007", "rejected": "NA"}] * 2
@@ -264,7 +264,7 @@ def test_prompt_layouts(cells, prompt):
     assert row.prompt == prompt and row.columns["answer"] == 4
 
 
-def test_beside_a_prompt_replies_and_votes_are_just_columns():
+def test_beside_a_prompt_completions_and_votes_are_just_columns():
     others = {"response_a": "x", "ranked": True, "rejected": False, "Margin": "slight"}
     row = prompt_row(Record({"prompt": "q"} | others, "here", {}))
     assert (row.prompt, row.columns) == ("q", others)

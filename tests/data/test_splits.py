@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.data.order import DataCursor, grouped_batches
+from rlhf.data.cursor import DataCursor, grouped_batches
 from rlhf.data.splits import read_pairs, read_prompts
 from rlhf.recipe.data import DataSettings, PairDataSettings
 from tests.tiny import write_rows

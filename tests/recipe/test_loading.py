@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf import UserError, load_recipe
+from rlhf.recipe.loading import shipped_recipes
 from rlhf.recipe.overrides import parse_flags
-from rlhf.recipe.shipped import shipped_recipes
 from rlhf.recipe.stages import plan_stages
 from rlhf.recipe.yaml_text import parse_yaml, to_yaml
 

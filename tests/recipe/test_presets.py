@@ -2,8 +2,7 @@ import pytest
 
 from rlhf import UserError, load_recipe
 from rlhf.recipe.overrides import parse_flags
-from rlhf.recipe.tasks import algorithms
-from rlhf.recipe.unused import unused_keys
+from rlhf.recipe.tasks import algorithms, unused_keys
 
 TASKS = {
     "policy": {"task": "policy", "model": "org/model", "rewards": [{"function": "mine.py:f"}]},

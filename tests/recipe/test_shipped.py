@@ -4,8 +4,8 @@ import pytest
 
 import rlhf
 from rlhf.recipe.control import ControlRecipe
+from rlhf.recipe.loading import shipped_recipes
 from rlhf.recipe.paths import STAGE
-from rlhf.recipe.shipped import shipped_recipes
 from tests import tiny
 
 
@@ -19,9 +19,9 @@ def shrunk(recipe, prefix, rows, chat_model, scorer):
         changes["model"] = chat_model
     if recipe.task == "policy":
         changes["generation.max_new_tokens"] = 4
-        for place, reward in enumerate(recipe.rewards):
+        for index, reward in enumerate(recipe.rewards):
             if reward.model and not reward.model.startswith(STAGE):
-                changes[f"rewards.{place}.model"] = scorer
+                changes[f"rewards.{index}.model"] = scorer
         if recipe.judge_models:
             changes["evaluation.judge"] = {"model": scorer, "label": None}
     return {prefix + key: value for key, value in changes.items()}

@@ -19,15 +19,15 @@ from torch.testing import assert_close
 
 import rlhf
 from rlhf import UserError
-from rlhf.control.replay import ReplayBuffer
+from rlhf.control.off_policy import ReplayBuffer
 from rlhf.errors import RunFailed, Stopped
 from rlhf.runs.disk import digest
 from rlhf.runs.folder import Run
-from rlhf.tasks.base import Trainer
+from rlhf.trainers.base import Trainer
 from tests import tiny
 from tests.launching import ROOT, finish, start
 
-OWN = Path(__file__).with_name("own_code.py")
+OWN = ROOT / "tests" / "custom_code.py"
 
 
 @contextmanager
@@ -262,7 +262,7 @@ def test_more_steps_extend_a_finished_run_on_the_new_schedule(policy_recipe, tmp
     assert_identical(rlhf.train(steady, steps=4), rlhf.train(steady, steps=4, output=tmp_path / "unbroken"))
 
 
-def test_from_goes_on_with_the_weights_optimiser_controllers_and_data(policy_recipe, reward_recipe, tmp_path):
+def test_from_goes_on_with_the_weights_optimizer_controllers_and_data(policy_recipe, reward_recipe, tmp_path):
     recipe = policy_recipe | {
         "optimizer": {"lr": 1e-3, "schedule": "constant"},
         "stages": {"judge": reward_recipe},

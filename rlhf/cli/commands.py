@@ -1,0 +1,155 @@
+"""The commands that are a Python call and its printed result."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.errors import RunFailed, UserError
+from rlhf.experiments.comparison import compare
+from rlhf.experiments.evaluation import eval_recipe, evaluate, find_run
+from rlhf.recipe.loading import load_recipe, shipped_recipes
+from rlhf.recipe.overrides import parse_flags, parse_value
+from rlhf.recipe.yaml_text import to_yaml
+from rlhf.reports.tables import print_samples
+from rlhf.reports.writing import report
+from rlhf.terminal import note, print_json, printable
+
+
+def run_train(
+    recipe: str, print_config: bool, dry_run: bool, start_from: str | None, flags: list[str]
+) -> None:
+    loaded = load_recipe(recipe, parse_flags(flags) | ({"start_from": start_from} if start_from else {}))
+    if print_config:
+        print(to_yaml(loaded.model_dump(mode="json")), end="")
+        return
+
+    from rlhf import pipeline
+    from rlhf.parallel.process_group import leave
+
+    if dry_run:
+        pipeline.dry_run(loaded)
+    else:
+        pipeline.train(loaded)
+        leave()
+
+
+def run_recipes() -> None:
+    recipes = shipped_recipes()
+    width = max(map(len, recipes))
+    for name, recipe in recipes.items():
+        purpose, hardware = recipe.header()
+        print(f"{name:<{width}}  {purpose} [{hardware}]")
+
+
+def run_generate(run: str, prompt: list[str], samples: int, max_new_tokens: int | None, seed: int) -> None:
+    if (folder := find_run(Path(run))) is None:
+        raise UserError(f"{run} is not the folder of a finished run.")
+    if (task := folder.identity["task"]) in ("reward", "control"):
+        hint = " Use `rlhf score` with it." if task == "reward" else ""
+        raise UserError(f"{run} trained a {task} model, which writes no text.{hint}")
+    recipe = eval_recipe(
+        run, {"seed": seed} | ({"generation.max_new_tokens": max_new_tokens} if max_new_tokens else {})
+    )
+
+    from rlhf.experiments.generation import generate
+
+    prompts = [text for text in prompt for _ in range(samples)]
+    before, after = (generate(str(model), recipe, prompts) for model in (recipe.against, recipe.model))
+    print_samples(before, after, whole=True)
+
+
+def run_eval(run: str, data: str | None, json: bool, flags: list[str], **options: Any) -> None:
+    given = {key: value for key, value in options.items() if value is not None}
+    result = evaluate(run, parse_flags(flags) | given, data)
+    if json:
+        print_json(result)
+        return
+
+    from rlhf.reports.tables import evaluation_tables, headline_rows, print_table
+
+    if "prompts" in result:
+        tables, verdicts = evaluation_tables(result)
+    else:
+        tables, verdicts = (
+            [headline_rows(result["before"], result["after"])],
+            result["after"].get("concerns", []),
+        )
+    for heading, *rows in tables:
+        print_table(
+            heading, [[cell.replace(" (", "\n(") for cell in row] for row in rows]
+        )  # To fit 80 columns.
+    for verdict in verdicts:
+        print(f"- {verdict}")
+
+
+def run_compare(recipe: str, sweep: list[str], dry_run: bool, flags: list[str], **options: Any) -> None:
+    given = {key: value for key, value in options.items() if value is not None}
+    folder = compare(recipe, parse_flags(flags), dry_run, sweep=_parse_sweeps(sweep), **given)
+    if dry_run:
+        return
+
+    from rlhf.reports import comparison_tables as tables
+    from rlhf.reports.tables import print_table
+
+    result = folder.result
+    shown = [tables.spending_table(result), tables.result_table(result, short=True)]
+    if "gradient_variance" in result:
+        shown.insert(0, tables.variance_table(result["gradient_variance"]))
+    for heading, *rows in shown:
+        print_table(heading, rows)
+    for verdict in tables.verdicts(result):
+        print(printable(f"- {verdict}"))
+    note(f"The report is {folder.report}")
+    if folder.failed:
+        raise RunFailed(
+            f"{len(folder.failed)} of {len(result['runs'])} runs failed. The same command tries them again."
+        )
+
+
+def _parse_sweeps(sweeps: list[str]) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for sweep in sweeps:
+        key, _, text = sweep.removeprefix("--").partition("=")
+        if not (key and (values := _split(text))):
+            raise UserError(f"Cannot read --sweep {sweep}. Write it as in --sweep optimizer.lr=1e-5,3e-5.")
+        found.setdefault(key, []).extend(parse_value(key, value) for value in values)
+    return found
+
+
+def _split(text: str) -> list[str]:
+    """As the items of a YAML list, so that a value may be a list or a mapping."""
+    source = f"[{text}]"
+    try:
+        listed: Any = yaml.compose(source, yaml.SafeLoader)
+    except yaml.YAMLError:
+        return []
+    return [
+        item.value if isinstance(item.value, str) else source[item.start_mark.index : item.end_mark.index]
+        for item in listed.value
+    ]
+
+
+def run_report(runs: list[str], output: str | None) -> None:
+    note(f"The report is {report(*runs, output=output)}")
+
+
+def run_push(run: str, repository: str, public: bool) -> None:
+    if (found := find_run(Path(run))) is None:
+        raise UserError(f"{run} is not the folder of a finished run.")
+
+    from huggingface_hub import HfApi, get_token
+
+    if get_token() is None:
+        raise UserError("Log in to the Hub first, with `hf auth login` or HF_TOKEN.")
+    hub = HfApi()
+    try:
+        made = hub.create_repo(repository, private=not public, exist_ok=True)
+        is_allowed = public or hub.repo_info(made.repo_id).private
+        if is_allowed:
+            hub.upload_folder(repo_id=made.repo_id, folder_path=found.model)
+    except Exception as error:  # Its errors have no common base.
+        raise RunFailed(f"Cannot push to {repository}: {error}") from error
+    if not is_allowed:
+        raise UserError(f"{made.repo_id} exists and is public. Add --public to push to it.")
+    note(f"The model is at {made}")

@@ -1,0 +1,1 @@
+"""Did it improve? Evaluation, comparisons over seeds, their statistics, and alarms."""

@@ -1,1 +1,0 @@
-"""`rlhf compare`: planning a grid of runs, and running it."""

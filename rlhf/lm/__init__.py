@@ -1,1 +1,0 @@
-"""Tokens as actions: language models on the fast path."""

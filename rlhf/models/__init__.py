@@ -1,0 +1,1 @@
+"""Language models: loading, LoRA, chat rendering, packing, attention, heads and memory planning."""

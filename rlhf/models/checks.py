@@ -1,0 +1,123 @@
+"""The start-up check: a fast path is used only where it gives the numbers of the plain forward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.core.token_budget import TokenBudget, is_out_of_memory
+from rlhf.errors import UserError
+from rlhf.models.backbone import Backbone
+from rlhf.models.language_model import LanguageModel, TokenBatch
+from rlhf.models.packing import Ids
+from rlhf.rollouts.engine import DecodeLoop
+from rlhf.rollouts.sampler import random_streams
+from rlhf.terminal import note
+
+IN_FP32 = 1e-3
+# Two orders of summing differ by up to about 1% in bf16.
+IN_BF16 = 0.03
+
+# Families that tell attention about their sliding window, each with a test past the window's length.
+TESTED_WINDOWS = {"gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
+WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+# Shared prefixes, a fork and unrelated rows.
+_PROBES = [[3, 4, 5, 6, 7, 3, 5], [3, 4, 5, 7, 4], [6, 3], [5, 5, 4, 7, 6, 3]]
+_DECODED = 3
+
+
+def mismatch(shortcut: Callable[[], Tensor], expected: Tensor) -> str | None:
+    """Why `shortcut` does not give `expected` [rows, size] in fp32, if it does not."""
+    # Rows can share a large constant part, which would hide an error in the part that varies.
+    return _fault(shortcut, expected, IN_FP32 * (expected - expected.mean(dim=0)).norm())
+
+
+def passes_check(name: str, shortcut: Callable[[], Tensor], expected: Tensor) -> bool:
+    """For a shortcut that exists only on a GPU, at its first use."""
+    if reason := _fault(shortcut, expected, IN_BF16 * expected.float().norm()):
+        note(f"{name} is not used: {reason}.")
+    return reason is None
+
+
+def _fault(shortcut: Callable[[], Tensor], expected: Tensor, allowed: Tensor) -> str | None:
+    try:
+        return None if (shortcut().float() - expected.float()).norm() <= allowed else "its numbers differ"
+    except Exception as error:  # Any model that the shortcut does not suit may fail in its own way.
+        if is_out_of_memory(error):
+            raise
+        return f"it raised {type(error).__name__}"
+
+
+def probes_for(config: Any) -> list[Ids]:
+    """Cut to fit even a toy model's vocabulary and length."""
+    config = config.get_text_config()
+    room = max((getattr(config, "max_position_embeddings", None) or 99) - _DECODED, 3)
+    return [[id_ % config.vocab_size for id_ in ids[:room]] for ids in _PROBES]
+
+
+@torch.no_grad()
+def choose_backbone_path(backbone: Backbone, longest: int) -> bool:
+    """Pack if that gives the plain pass's states, and nothing about the model changes by `longest` tokens."""
+    probes = probes_for(backbone.config)
+    starts = [0] * len(probes)
+    reason = _changes_with_length(backbone.config.get_text_config(), longest)
+    if reason is None:
+        expected = backbone(probes, starts)
+        backbone.set_packed(True)
+        reason = mismatch(lambda: backbone(probes, starts), expected)
+    backbone.set_packed(reason is None)
+    return _report(backbone, "packing", reason)
+
+
+@torch.no_grad()
+def choose_paths(model: LanguageModel, longest: int) -> None:
+    """Turn on the chunked head, packing and the decode loop, as far as each agrees with the plain pass."""
+    backbone, probes = model.backbone, probes_for(model.backbone.config)
+    starts = [0] * len(probes)
+    expected = model.own_logits(probes, starts) / model.temperature
+    # The first two probes share three tokens, whose logits must not depend on what follows them.
+    if mismatch(lambda: expected[len(probes[0]) :][:3], expected[:3]):
+        raise UserError(
+            f"{backbone.config.name_or_path} looks at later tokens, so it is not a causal language model."
+        )
+    model.chunks_head = True
+    reason = mismatch(lambda: model.head.logits(backbone(probes, starts)), expected)
+    model.chunks_head = _report(backbone, "the chunked head", reason)
+    if model.chunks_head and choose_backbone_path(backbone, longest):
+        model.owns_decode_loop = _report(backbone, "the decode loop", _decode_mismatch(model, probes))
+
+
+def _decode_mismatch(model: LanguageModel, probes: list[Ids]) -> str | None:
+    try:
+        uniforms = random_streams([0], range(len(probes)), _DECODED)
+        completions = DecodeLoop(model, [], TokenBudget(512)).sample(probes, uniforms, keep_states=True)
+    except Exception as error:
+        return f"it raised {type(error).__name__}"
+    states, _ = model(TokenBatch(probes, completions.ids))
+    kept = completions.states
+    assert kept is not None
+    return mismatch(lambda: kept.flatten(0, 1), states)
+
+
+def _changes_with_length(config: Any, longest: int) -> str | None:
+    """What a short probe cannot see."""
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other)} layers"
+    windows = [getattr(config, key, None) for key in WINDOW_KEYS]
+    if config.model_type not in TESTED_WINDOWS and any(size and size < longest for size in windows):
+        return "its sliding window is shorter than the texts"
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in [given, *(value for value in given.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            threshold = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+            if longest > threshold:
+                return "its position scaling changes with length"
+    return None
+
+
+def _report(backbone: Backbone, shortcut: str, reason: str | None) -> bool:
+    if reason is not None:
+        note(f"{backbone.config.model_type} takes the plain path in place of {shortcut}: {reason}.")
+    return reason is None

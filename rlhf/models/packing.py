@@ -1,0 +1,136 @@
+"""Batches of token ids: packed as a prefix tree, so that no prefix is computed twice, or else padded."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+Ids = list[int]
+
+# Padding of this many tokens costs about as much as one more pass through the model.
+PADDING_SLACK = 64
+
+
+@dataclass(frozen=True)
+class Branch:
+    path: np.ndarray
+    """[length] The place in the pack of each token of one sequence."""
+    shared: int
+    """How many of them an earlier branch put there. The rest are this branch's own."""
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    ids: np.ndarray
+    """[tokens] One token for each distinct prefix."""
+    positions: np.ndarray
+    """[tokens] Each token's position in its sequences."""
+    paths: list[np.ndarray]
+    """For each sequence, in the order given, the place in the pack of each of its tokens."""
+    branches: list[Branch]
+
+
+def pack(sequences: Sequence[Ids]) -> PrefixTree:
+    # In sorted order, no earlier sequence shares more with this one than the one just before it.
+    ids: Ids = []
+    positions: Ids = []
+    branches = []
+    previous: Ids = []
+    path = np.zeros(0, dtype=np.int64)
+    paths = [path] * len(sequences)
+    for row in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[row]
+        shared = common_length(previous, sequence)
+        path = np.concatenate([path[:shared], len(ids) + np.arange(len(sequence) - shared)])
+        if shared < len(sequence):
+            branches.append(Branch(path, shared))
+        ids += sequence[shared:]
+        positions += range(shared, len(sequence))
+        paths[row], previous = path, sequence
+    return PrefixTree(np.array(ids), np.array(positions), paths, branches)
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def computed_tokens(sequences: Sequence[Ids], shares: bool, before: Ids | None = None) -> int:
+    """If the model `shares` prefixes, those that a sequence has in common with the one before count once."""
+    neighbours = zip([before or [], *sequences], sequences, strict=False)
+    return sum(len(ids) - (common_length(last, ids) if shares else 0) for last, ids in neighbours)
+
+
+def split_by_budget(groups: Sequence[Sequence[Ids]], budget: int, shares: bool = True) -> list[list[int]]:
+    """Indices of `groups`, in micro-batches of at most `budget` computed tokens.
+
+    A group stays whole, even if it alone is over the budget. If the model `shares` prefixes, like groups go
+    together and a shared token counts once.
+    """
+    batches: list[list[int]] = []
+    used = 0
+    previous: Ids = []
+    for index in sorted(range(len(groups)), key=lambda i: groups[i][0] if shares else [len(groups[i][0])]):
+        group = groups[index]
+        if not batches or used + computed_tokens(group, shares, previous) > budget:
+            batches.append([])
+            used, previous = 0, []
+        batches[-1].append(index)
+        used += computed_tokens(group, shares, previous)
+        previous = group[-1]
+    return batches
+
+
+def split_padded(groups: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
+    """The same, where each micro-batch is padded to its longest sequence."""
+    longest = [max(map(len, group)) for group in groups]
+    batches: list[list[int]] = []
+    for index in sorted(range(len(groups)), key=lambda i: -longest[i]):
+        if not batches or (len(batches[-1]) + 1) * len(groups[index]) * longest[batches[-1][0]] > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def group_by_length(lengths: Sequence[int], slack: int) -> list[list[int]]:
+    """Indices of `lengths`, longest first, in groups that each need at most `slack` cells of padding."""
+    groups: list[list[int]] = []
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if groups:
+            padding += lengths[groups[-1][0]] - lengths[index]
+        if not groups or padding > slack:
+            groups.append([])
+            padding = 0
+        groups[-1].append(index)
+    return groups
+
+
+def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device, left: bool = False) -> dict[str, Tensor]:
+    """`input_ids` and `attention_mask`, both [batch, longest]. The mask comes from lengths, not from ids."""
+    rows, side = [torch.tensor(ids) for ids in sequences], "left" if left else "right"
+    ids = pad_sequence(rows, batch_first=True, padding_value=pad_id, padding_side=side)
+    mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+
+
+def run_padded(
+    forward: Callable[[dict[str, Tensor]], Tensor],
+    sequences: Sequence[Ids],
+    pad_id: int,
+    device: torch.device,
+    at_once: bool,
+) -> list[Tensor]:
+    """Each sequence's row of `forward`, which is given right-padded batches of like length.
+
+    A sharded model takes them `at_once`, since every process must call it as often.
+    """
+    results: dict[int, Tensor] = {}
+    for rows in group_by_length([len(ids) for ids in sequences], sys.maxsize if at_once else PADDING_SLACK):
+        output = forward(pad([sequences[row] for row in rows], pad_id, device))
+        results.update(zip(rows, output.unbind(), strict=True))
+    return [results[row] for row in range(len(sequences))]

@@ -1,0 +1,88 @@
+"""Value functions for tokens."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlhf.core.policy import Needs, Outputs
+from rlhf.core.rollout import Rollout
+from rlhf.core.token_budget import TokenBudget
+from rlhf.models.backbone import Backbone
+from rlhf.models.head import Head, OldPolicy, token_statistics
+from rlhf.models.language_model import LanguageModel, TokenBatch, spread
+
+
+class Critic(nn.Module):
+    """A linear head on the policy's hidden states or, given a backbone, on states of its own."""
+
+    def __init__(self, weight: Tensor, bias: float = 0.0, backbone: Backbone | None = None) -> None:
+        """`weight` is [1, width]."""
+        super().__init__()
+        self.backbone = backbone
+        self.weight = nn.Parameter(weight.detach().float().clone())
+        self.bias = nn.Parameter(torch.full((1,), bias, device=weight.device))
+
+    def forward(self, episodes: TokenBatch, policy_states: Tensor | None) -> Tensor:
+        """[actions] A shared critic reads `policy_states` [actions, width]."""
+        states = policy_states if self.backbone is None else self.backbone(*episodes.contexts())
+        assert states is not None
+        return self.read(states)
+
+    def read(self, states: Tensor) -> Tensor:
+        """[..., width] → [...] in fp32."""
+        return F.linear(states.float(), self.weight.float(), self.bias.float())[..., 0]
+
+
+class TokenPolicy:
+    """A rollout's `data` is `Episodes`, and its `distribution` is what the model's head takes."""
+
+    memoryless = False
+
+    def __init__(self, model: LanguageModel, critic: Critic | None, budget: TokenBudget) -> None:
+        self.model, self.critic, self.budget = model, critic, budget
+        self._run = model.backbone.passes.run
+        self._old_head: Head | None = None
+        # Sharded, both models sit under one root, and so they share a pass.
+        is_apart = critic is not None and critic.backbone is not None and not model.backbone.passes.sharded
+        self.value_apart: Callable[[Rollout], Tensor] | None = self._value if is_apart else None
+
+    def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:
+        def idle(episodes: TokenBatch) -> None:
+            outputs = self._run(lambda: self._by_action(episodes, Needs(value=needs.value), None))
+            if torch.is_grad_enabled():
+                (0 * torch.cat(list(outputs.values())).sum()).backward()
+
+        return rollout.data.split(self.budget.tokens, self.model.backbone, idle)
+
+    @torch.no_grad()
+    def mark_old(self) -> None:
+        self._old_head = self._run(lambda: self.model.head.snapshot()).centred()
+
+    def __call__(self, batch: Rollout, needs: Needs) -> Outputs:
+        mask, old = batch.action_mask, None
+        if needs.kl_to_old:
+            assert self._old_head is not None and batch.distribution is not None
+            old = OldPolicy(self._old_head, batch.distribution[mask], needs.kl_to_old)
+        outputs = self._run(lambda: self._by_action(batch.data, needs, old))
+        return Outputs(**{name: spread(cells, mask) for name, cells in outputs.items()})
+
+    def _value(self, batch: Rollout) -> Tensor:
+        assert self.critic is not None
+        return spread(self.critic(batch.data, policy_states=None), batch.action_mask)
+
+    def _by_action(self, episodes: TokenBatch, needs: Needs, old: OldPolicy | None) -> dict[str, Tensor]:
+        """The fields of `Outputs` that were asked for, each [actions, …]."""
+        states, features = self.model(episodes)
+        tokens = token_statistics(
+            self.model.head, features, episodes.actions(features.device), needs.entropy, old
+        )
+        outputs = {
+            "log_prob": tokens.log_prob,
+            "value": self.critic(episodes, states) if needs.value and self.critic else None,
+            "entropy": tokens.entropy if needs.entropy else None,
+            "kl_to_old": tokens.kl if old else None,
+            "distribution": features.detach() if needs.distribution else None,
+        }
+        return {name: cells for name, cells in outputs.items() if cells is not None}

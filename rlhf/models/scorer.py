@@ -1,0 +1,120 @@
+"""A sequence classifier's score for rows of ids."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlhf.core.token_budget import TokenBudget
+from rlhf.models.backbone import Backbone
+from rlhf.models.checks import choose_backbone_path, mismatch, probes_for
+from rlhf.models.packing import Ids, run_padded, split_by_budget
+from rlhf.parallel.collectives import Passes, balance_by_tokens, gather
+
+
+class Scorer(nn.Module):
+    """A decoder runs packed, with shared prefixes. An encoder runs its own forward pass, sorted by length."""
+
+    def __init__(self, model: PreTrainedModel, longest: int, label: int = 0) -> None:
+        super().__init__()
+        self.model, self.label = model, label
+        self.passes, self.budget = Passes(), TokenBudget(512)
+        self.backbone = Backbone(model) if isinstance(getattr(model, "score", None), nn.Linear) else None
+        if self.backbone is not None and self._reads_last_token(self.backbone):
+            choose_backbone_path(self.backbone, longest)
+        else:
+            self.backbone = None
+
+    def place(self, passes: Passes, budget: TokenBudget) -> None:
+        self.passes, self.budget = passes, budget
+        if self.backbone is not None:
+            self.backbone.passes = passes
+
+    def forward(self, sequences: list[Ids]) -> Tensor:
+        """[sequences] in fp32: the one logit or, among several labels, the log-odds of `label`."""
+        backbone = self.backbone
+        logits = self.passes.run(
+            lambda: (
+                self._own_scores(sequences)
+                if backbone is None
+                else self._backbone_scores(backbone, sequences)
+            )
+        )
+        if logits.shape[1] == 1 or self.model.config.problem_type in (
+            "multi_label_classification",
+            "regression",
+        ):
+            return logits[:, self.label]
+        others = [label for label in range(logits.shape[1]) if label != self.label]
+        return logits[:, self.label] - logits[:, others].logsumexp(dim=1)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.backbone is not None and self.backbone.packed
+
+    def split(self, groups: Sequence[Sequence[Ids]]) -> Iterable[list[int]]:
+        """Indices of `groups`, in micro-batches. The caller gives each one pass."""
+        return self.passes.evenly(
+            split_by_budget(groups, self.budget.tokens, self.shares_prefixes), self._idle
+        )
+
+    @torch.no_grad()
+    def score_all(self, sequences: Sequence[Ids]) -> Tensor:
+        """[sequences] for any number of them, a micro-batch at a time. Each distinct one is computed once."""
+        texts, order = distinct(sequences)
+        scores = torch.zeros(len(texts), device=self.model.device)
+
+        def fill() -> None:
+            for batch in self.split([[ids] for ids in texts]):
+                scores[batch] = self([texts[index] for index in batch])
+
+        self.budget.retrying(fill)
+        return scores[order]
+
+    def score_together(self, sequences: Sequence[Ids]) -> Tensor:
+        """The same, for sequences that every process has. Each scores a share."""
+        texts, order = distinct(sequences)
+        own = self.score_all([texts[index] for index in balance_by_tokens(list(map(len, texts)))])
+        return own.new_tensor(gather(own.tolist()))[order]
+
+    def _idle(self) -> None:
+        score = self(probes_for(self.model.config)[:1])
+        if torch.is_grad_enabled():
+            (0 * score.sum()).backward()
+
+    @property
+    def _pad_id(self) -> int | None:
+        return self.model.config.get_text_config().pad_token_id
+
+    def _backbone_scores(self, backbone: Backbone, sequences: list[Ids]) -> Tensor:
+        """[sequences, labels] Read where transformers reads it: at the last token that is not the pad id."""
+        pad_id, head = self._pad_id, self.model.score
+        ends = [next((at for at in reversed(range(len(ids))) if ids[at] != pad_id), 0) for ids in sequences]
+        states = backbone([ids[: end + 1] for ids, end in zip(sequences, ends, strict=True)], ends)
+        return F.linear(states.float(), head.weight.float(), None if head.bias is None else head.bias.float())
+
+    def _own_scores(self, sequences: list[Ids]) -> Tensor:
+        """[sequences, labels]"""
+        rows = run_padded(
+            lambda batch: self.model(**batch).logits,
+            sequences,
+            self._pad_id or 0,
+            self.model.device,
+            self.passes.sharded,
+        )
+        return torch.stack(rows).float()
+
+    @torch.no_grad()
+    def _reads_last_token(self, backbone: Backbone) -> bool:
+        probes = probes_for(backbone.config)
+        expected = torch.cat([self._own_scores([ids]) for ids in probes])
+        return mismatch(lambda: self._backbone_scores(backbone, probes), expected) is None
+
+
+def distinct(sequences: Sequence[Ids]) -> tuple[list[Ids], list[int]]:
+    """Each different sequence once, and the place among those of each given one."""
+    indices: dict[tuple[int, ...], int] = {}
+    order = [indices.setdefault(tuple(ids), len(indices)) for ids in sequences]
+    return [list(ids) for ids in indices], order

@@ -1,0 +1,1 @@
+"""Several processes: collectives, FSDP2, and starting and stopping them."""

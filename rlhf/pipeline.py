@@ -1,0 +1,325 @@
+"""From a recipe to a finished run: checks, then each stage in turn. The CLI and the Python calls share it.
+
+All that can be checked is checked before torch loads, so trainers are imported only when they are needed.
+"""
+
+import gc
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rlhf.core.presets import CustomSettings
+from rlhf.data.splits import read_decided_pairs, read_examples, read_pairs, read_prompts
+from rlhf.errors import UserError
+from rlhf.parallel.process_group import agreed, check_launcher, join, launched_processes
+from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
+from rlhf.recipe.loading import Source, load_recipe
+from rlhf.recipe.paths import check_model_exists, is_template_source
+from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe, SupervisedRecipe
+from rlhf.recipe.stages import plan_stages
+from rlhf.recipe.tasks import unused_keys
+from rlhf.rewards.functions import reward_functions
+from rlhf.runs.disk import discard
+from rlhf.runs.folder import Run
+from rlhf.runs.identity import run_identity
+from rlhf.runs.model_card import run_length
+from rlhf.runs.trackers import check_trackers
+from rlhf.terminal import is_main_process, note, printable
+
+if TYPE_CHECKING:
+    from rlhf.core.algorithms import Algorithm
+    from rlhf.trainers.base import Trainer
+
+
+def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Run:
+    """Run a recipe and its stages, and return the finished run. It goes on from where it last stood."""
+    whole = load_recipe(recipe, overrides, **keys)
+    check_launcher(whole)
+    if (whole.processes or 1) > launched_processes():
+        from rlhf.parallel.launcher import launch
+
+        launch(partial(_train_here, whole), whole.processes or 1)
+    else:
+        join()
+        _train_here(whole)
+    return Run(Path(str(whole.output)))
+
+
+def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> "Trainer":
+    """A trainer to drive from your own loop. It writes nothing until you call `save`."""
+    whole = load_recipe(recipe, overrides, **keys)
+    check_launcher(whole)
+    if (whole.processes or 1) > launched_processes():
+        raise UserError("processes: to run your own loop on several, start your script with torchrun.")
+    join()
+    stage = Stage(plan_stages(whole)[-1], whole, made_here=())
+    stage.check_source()
+    return stage.new_trainer()
+
+
+def dry_run(whole: Recipe) -> None:
+    """Check everything that needs no weights, and print what each stage would do. It writes nothing."""
+    check_launcher(whole)
+    stages = _checked_stages(whole)
+    unmade: dict[str, LanguageRecipe] = {}
+    for stage in stages if is_main_process() else ():
+        if stages[-1].is_done or stage.is_done:
+            print(printable(f"{stage.run.path} is finished.\n"))
+            continue
+        print(printable(f"{stage.recipe.title}. {stage.describe_start()}\n"))
+        stage.prepared.preview(unmade)
+        if isinstance(stage.recipe, LanguageRecipe):
+            unmade[str(stage.run.model)] = stage.recipe
+
+
+class Stage:
+    def __init__(self, recipe: Recipe, written: Recipe, made_here: Collection[str]) -> None:
+        """`written` still says `stage:NAME`, so that the folder's recipe.yaml repeats the run anywhere."""
+        self.recipe, self.written, self.run = recipe, written, Run(Path(str(recipe.output)))
+        self.prepared = prepare(recipe, made_here)
+        self.source = Run(Path(recipe.start_from)) if recipe.start_from else None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return run_identity(self.written)
+
+    @property
+    def is_done(self) -> bool:
+        return self.run.is_done(self.identity)
+
+    def check_source(self) -> None:
+        """A run with a checkpoint of its own no longer needs the one that it started from."""
+        source = self.source
+        if source is None or self.run.finished or self.run.checkpoints.newest_first():
+            return
+        if not source.exists:
+            raise UserError(f"--from: {source.path} is not a run's folder.")
+        changed = source.changes(self.identity)
+        if "task" in changed:
+            raise UserError(f"--from: {source.path} is a run of another task.")
+        if key := next((key for key in changed if key in ("lora", "lora.rank")), None):
+            raise UserError(
+                f"--from: with another {key}, this run would not train the same weights as {source.path}. "
+                f"To start from its model, use --model={source.model}."
+            )
+        if not source.checkpoints.newest_first():
+            model = f" To start from its model, use --model={source.model}." if source.finished else ""
+            raise UserError(f"--from: {source.path} has no checkpoint.{model}")
+
+    def describe_start(self) -> str:
+        if found := self.run.checkpoints.newest_first():
+            return f"It would resume from step {found[0].step:,}."
+        return f"It would start from {self.source.path}." if self.source else "It would start from step 0."
+
+    def new_trainer(self) -> "Trainer":
+        from rlhf.runs.checkpointer import newest_whole, start_from
+
+        trainer = self.prepared.build()
+        if self.source and (checkpoint := newest_whole(self.source.checkpoints)):
+            start_from(trainer, checkpoint, self.source.changes(self.identity))
+            note(f"Starting from the checkpoint of step {checkpoint.step:,} in {self.source.path}.")
+        return trainer
+
+    def train(self, whole: "Stage") -> None:
+        """`whole` is the last stage, whose folder holds the others."""
+        from rlhf.trainers.loop import TrainingLoop
+
+        trainer, notes = self._resumed() or (self.new_trainer(), {})
+        if whole is not self and not whole.run.has_steps:
+            whole.claim()
+        self.claim()
+        TrainingLoop(trainer, self.recipe, self.run, notes).to_end()
+        del trainer
+        gc.collect()  # The next stage needs the memory.
+
+    def claim(self) -> None:
+        from rlhf.parallel.collectives import wait_for_all
+
+        wait_for_all()  # Until every process has looked at the folder as it was.
+        if is_main_process():
+            self.run.claim(self.written, self.identity)
+        wait_for_all()
+        agreed(lambda: self.run.exists)
+
+    def _resumed(self) -> tuple["Trainer", dict[str, Any]] | None:
+        """The trainer and the run's notes, if there is a checkpoint."""
+        from rlhf.parallel.collectives import wait_for_all
+        from rlhf.runs.checkpointer import newest_whole, resume
+
+        checkpoints = self.run.checkpoints
+        if (checkpoint := newest_whole(checkpoints)) is None:
+            if self.run.has_steps:
+                note(f"{self.run.path} holds an attempt with no checkpoint, so it starts again from step 0.")
+            return None
+        trainer = self.prepared.build()
+        notes = resume(trainer, checkpoint)
+        note(f"Resuming from the checkpoint of step {checkpoint.step:,}.")
+        if (manifest := checkpoint.manifest()) and manifest.steps < trainer.steps:
+            note(f"Extending from {manifest.steps:,} to {trainer.steps:,} steps, on the new schedule.")
+        wait_for_all()
+        for newer in checkpoints.newest_first() if is_main_process() else ():
+            if newer.step > checkpoint.step:
+                discard(newer.path)  # It is damaged, and must not count among those that are kept.
+        return trainer, notes
+
+
+def _checked_stages(whole: Recipe) -> list[Stage]:
+    plan = plan_stages(whole)
+    made_here = {str(Run(Path(str(stage.output))).model) for stage in plan[:-1]}
+    written = [*whole.stages.values(), whole]
+    stages = [Stage(*forms, made_here) for forms in zip(plan, written, strict=True)]
+    for stage in reversed(stages):
+        if not stage.is_done:
+            stage.check_source()
+    return stages
+
+
+def _train_here(whole: Recipe) -> None:
+    stages = _checked_stages(whole)
+    last = stages[-1]
+    if agreed(lambda: last.is_done):
+        note(f"{last.run.path} is finished, and is left as it is.")
+        return
+    with last.run.locked() if is_main_process() else nullcontext():
+        from rlhf.trainers.base import explained_failures
+
+        with explained_failures():
+            for index, stage in enumerate(stages):
+                title = f"Stage {index + 1} of {len(stages)}: " if whole.stages else ""
+                _take_over_stage(stage, last)
+                if agreed(partial(getattr, stage, "is_done")):  # Again, now that the folder is locked.
+                    note(f"{title}{stage.run.path} is finished.")
+                else:
+                    note(title + stage.recipe.title)
+                    stage.train(last)
+
+
+def _take_over_stage(stage: Stage, last: Stage) -> None:
+    """With `--from`, a stage that the other run has finished with the same keys is copied."""
+    if last.source is None or stage is last:
+        return
+    theirs = Run(last.source.path / "stages" / stage.run.path.name)
+    if agreed(lambda: theirs.finished and not stage.run.exists and not theirs.changes(stage.identity)):
+        from rlhf.parallel.collectives import wait_for_all
+
+        last.claim()
+        if is_main_process():
+            stage.run.copy_result(theirs)
+        wait_for_all()
+
+
+class Prepared(NamedTuple):
+    build: Callable[[], "Trainer"]
+    preview: Callable[[Mapping[str, LanguageRecipe]], None]
+    """Prints a dry run. It takes the stage that will make each model that does not exist yet."""
+
+
+def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
+    """Read the data and import the user's code. `made_here` names models that earlier stages will make."""
+    check_trackers(recipe)
+    if recipe.variants:
+        note("Only `rlhf compare` runs a recipe's variants. This is the recipe without them.")
+    if unused := unused_keys(recipe):
+        note(f"This algorithm does not read {', '.join(unused)}.")
+    if not isinstance(recipe, LanguageRecipe):
+        trainer = _control_trainer(recipe)
+        return Prepared(lambda: trainer, lambda _: print(f"{run_length(recipe, trainer.steps)}.\n"))
+    # Huge pages made a step on a CPU a tenth faster. torch reads this when it is imported.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if recipe.batch_size < (processes := recipe.processes or launched_processes()):
+        raise UserError(f"batch_size is {recipe.batch_size}, too few for {processes} processes.")
+    scorers = recipe.scorer_models if isinstance(recipe, PolicyRecipe) else []
+    for model in [recipe.model, *scorers]:
+        if model not in made_here:
+            check_model_exists(model)
+    template = recipe.chat.template
+    if template is not None and not is_template_source(template) and not Path(template).is_file():
+        raise UserError(f"chat.template: there is no file {template}.")
+    if isinstance(recipe, PolicyRecipe):
+        return _prepare_policy(recipe)
+    if isinstance(recipe, SupervisedRecipe):
+        return _prepare_supervised(recipe)
+    assert isinstance(recipe, RewardRecipe)
+    return _prepare_reward(recipe)
+
+
+def _prepare_reward(recipe: RewardRecipe) -> Prepared:
+    pairs = read_pairs(recipe.data)
+
+    def build() -> "Trainer":
+        from rlhf.trainers.reward import RewardTrainer
+
+        return RewardTrainer(recipe, pairs)
+
+    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+        from rlhf.trainers.dry_run import preview_reward
+
+        preview_reward(recipe, pairs, unmade)
+
+    return Prepared(build, preview)
+
+
+def _prepare_supervised(recipe: SupervisedRecipe) -> Prepared:
+    rows = read_decided_pairs(recipe.data) if recipe.task == "dpo" else read_examples(recipe.data)
+
+    def build() -> "Trainer":
+        from rlhf.trainers.supervised import SupervisedTrainer
+
+        return SupervisedTrainer(recipe, rows)
+
+    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+        from rlhf.trainers.dry_run import preview_supervised
+
+        preview_supervised(recipe, rows, unmade)
+
+    return Prepared(build, preview)
+
+
+def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
+    prompts = read_prompts(recipe.data)
+    functions = reward_functions(recipe.rewards, prompts.train + prompts.eval)
+    judge = recipe.evaluation.judge
+    judge_functions = reward_functions([judge] if judge else [], prompts.eval)
+    # Building an algorithm loads torch, so only the user's own parts are worth checking this early.
+    parts = (recipe.algorithm.advantage, recipe.algorithm.objective)
+    algorithm = _algorithm(recipe) if any(isinstance(part, CustomSettings) for part in parts) else None
+
+    def build() -> "Trainer":
+        from rlhf.trainers.policy import PolicyTrainer
+
+        return PolicyTrainer(recipe, prompts, functions, judge_functions, algorithm or _algorithm(recipe))
+
+    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+        from rlhf.trainers.dry_run import preview_policy
+
+        preview_policy(recipe, prompts, unmade, (algorithm or _algorithm(recipe)).estimator.uses_critic)
+
+    return Prepared(build, preview)
+
+
+def _control_trainer(recipe: Recipe) -> "Trainer":
+    """It costs no more to build than to check."""
+    from rlhf.control.environments import find_spec
+
+    assert isinstance(recipe, OnPolicyRecipe | OffPolicyRecipe | CompatibleRecipe)
+    if not isinstance(recipe, OnPolicyRecipe) and (recipe.processes or launched_processes()) > 1:
+        raise UserError(
+            f"{recipe.algorithm.name} runs in one process. Only on-policy algorithms take several."
+        )
+    spec = find_spec(recipe.env)
+    if isinstance(recipe, OnPolicyRecipe):
+        from rlhf.trainers.control import OnPolicyTrainer
+
+        return OnPolicyTrainer(recipe, spec, _algorithm(recipe))
+    from rlhf.trainers.control import ReplayTrainer
+
+    return ReplayTrainer(recipe, spec)
+
+
+def _algorithm(recipe: PolicyRecipe | OnPolicyRecipe) -> "Algorithm":
+    from rlhf.core.algorithms import build_algorithm
+
+    return build_algorithm(recipe.algorithm)

@@ -1,1 +1,0 @@
-"""Reward models, reward functions, and their weighted sum."""

@@ -1,0 +1,1 @@
+"""From prompts to episodes: the collector, and the samplers that it uses."""

@@ -1,0 +1,80 @@
+"""What a policy wrote, as lines for `samples.jsonl` and as metrics."""
+
+from collections.abc import Iterable
+from statistics import fmean, pstdev
+from typing import Any
+
+from torch import Tensor
+
+from rlhf.core.kl import log_ratio
+from rlhf.core.rollout import Rollout
+from rlhf.core.statistics import weighted
+from rlhf.models.chat import Renderer
+from rlhf.rollouts.episode import Episode, Score
+
+Sample = dict[str, Any]
+
+
+def describe_samples(rollout: Rollout, scored: list[tuple[Episode, Score]]) -> list[Sample]:
+    has_reference = rollout.reference_log_prob is not None
+    kl = log_ratio(rollout).sum(dim=1).tolist() if has_reference else [None] * len(rollout)
+    log_prob = weighted(rollout.sampler_log_prob, rollout.action_mask).sum(dim=1).tolist()
+    dropped = (rollout.weights == 0).tolist()
+    return [
+        {
+            "prompt": completion.row.prompt,
+            "completion": completion.text,
+            "reward": score.total,
+            "rewards": score.parts,
+            "reference_kl": kl[row],
+            "log_prob": log_prob[row],
+            "length": len(completion.ids),
+            "repetition": repetition(completion.ids),
+            "finished": completion.finished,
+            "dropped": dropped[row],
+        }
+        for row, (completion, score) in enumerate(scored)
+    ]
+
+
+def add_tokens(
+    samples: list[Sample], rollout: Rollout, renderer: Renderer, first: int, advantages: Tensor | None = None
+) -> None:
+    """For the `first` places of the whole batch, what a report shades. `advantages` is [batch, time]."""
+    kl = None if rollout.reference_log_prob is None else log_ratio(rollout)
+    for row in (rollout.indices < first).nonzero()[:, 0].tolist():
+        ids = rollout.data.completions[row]
+        samples[row]["tokens"] = renderer.pieces(rollout.data.prompts[row], ids)
+        for name, cells in (("token_kl", kl), ("token_advantages", advantages)):
+            if cells is not None:
+                samples[row][name] = [round(cell, 3) for cell in cells[row, : len(ids)].tolist()]
+
+
+def repetition(ids: list[int]) -> float:
+    """The share of a completion's runs of three tokens that it has used before."""
+    triples = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return 1 - len(set(triples)) / len(triples) if triples else 0.0
+
+
+def summarise_samples(samples: list[Sample]) -> dict[str, Any]:
+    """`reward` is the weighted sum, before any charge for KL or for being truncated."""
+    rewards = [sample["reward"] for sample in samples if sample["reward"] is not None]
+    tokens = sum(sample["length"] for sample in samples)
+    parts = {name: _mean(sample["rewards"][name] for sample in samples) for name in samples[0]["rewards"]}
+    return {
+        "reward": _mean(rewards),
+        "reward_std": pstdev(rewards) if rewards else None,
+        **{f"reward/{name}": value for name, value in parts.items()},
+        **{
+            key: _mean(sample[key] for sample in samples)
+            for key in ("reference_kl", "length", "repetition", "finished", "dropped")
+        },
+        **({"judge": _mean(sample["judge"] for sample in samples)} if "judge" in samples[0] else {}),
+        "entropy": -sum(sample["log_prob"] for sample in samples) / tokens,
+        "tokens": tokens,
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
