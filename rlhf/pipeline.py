@@ -18,7 +18,7 @@ from rlhf.parallel.process_group import agreed, check_launcher, join, launched_p
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
 from rlhf.recipe.loading import Source, load_recipe
 from rlhf.recipe.paths import check_model_exists, is_template_source
-from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe, SupervisedRecipe
+from rlhf.recipe.schema import DpoRecipe, LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe, SupervisedRecipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.recipe.tasks import unused_keys
 from rlhf.rewards.functions import reward_functions
@@ -131,7 +131,7 @@ class Stage:
         if whole is not self and not whole.run.has_steps:
             whole.claim()
         self.claim()
-        TrainingLoop(trainer, self.recipe, self.run, notes).to_end()
+        TrainingLoop(trainer, self.recipe, self.run, notes).train()
         del trainer
         gc.collect()  # The next stage needs the memory.
 
@@ -167,6 +167,7 @@ class Stage:
 
 
 def _checked_stages(whole: Recipe) -> list[Stage]:
+    whole = Run(Path(str(whole.output))).with_stored_defaults(whole)
     plan = plan_stages(whole)
     made_here = {str(Run(Path(str(stage.output))).model) for stage in plan[:-1]}
     written = [*whole.stages.values(), whole]
@@ -263,12 +264,13 @@ def _prepare_reward(recipe: RewardRecipe) -> Prepared:
 
 
 def _prepare_supervised(recipe: SupervisedRecipe) -> Prepared:
-    rows = read_decided_pairs(recipe.data) if recipe.task == "dpo" else read_examples(recipe.data)
+    rows: Any = read_decided_pairs(recipe.data) if recipe.task == "dpo" else read_examples(recipe.data)
 
     def build() -> "Trainer":
-        from rlhf.trainers.supervised import SupervisedTrainer
+        from rlhf.trainers.dpo import DpoTrainer
+        from rlhf.trainers.sft import SftTrainer
 
-        return SupervisedTrainer(recipe, rows)
+        return DpoTrainer(recipe, rows) if isinstance(recipe, DpoRecipe) else SftTrainer(recipe, rows)
 
     def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
         from rlhf.trainers.dry_run import preview_supervised

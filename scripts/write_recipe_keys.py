@@ -58,7 +58,7 @@ def page() -> str:
         ]
         for recipe in TABLES["Every task"]
     }
-    text = "# Recipe keys\n\nWritten by `scripts/write_recipe_keys.py`. `N` is a place in a list.\n"
+    text = "# Recipe keys\n\nWritten by `scripts/write_recipe_keys.py`. `N` is an index in a list.\n"
     for title, recipes in TABLES.items():
         rows = [row for row in unlisted[recipes[0]] if all(row in unlisted[recipe] for recipe in recipes)]
         for recipe in recipes:

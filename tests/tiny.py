@@ -13,6 +13,9 @@ from transformers import (
 
 from rlhf.models.checks import choose_paths
 from rlhf.models.language_model import LanguageModel
+from rlhf.rollouts.engine import check_decode_loop
+from rlhf.rollouts.episode import Episode, TokenizedPrompt
+from rlhf.rollouts.sampler import random_streams
 
 CONTROLS = ["<bos>", "<eos>", "<turn>", "<end>"]
 BOS, EOS, TURN, END = range(4)
@@ -93,6 +96,7 @@ def checked(model, temperature=1.0, longest=64):
     """`model` after the start-up check."""
     language_model = LanguageModel(model, temperature)
     choose_paths(language_model, longest)
+    check_decode_loop(language_model)
     return language_model
 
 
@@ -104,6 +108,18 @@ def plain_log_softmax(model, prompt, completion, temperature=1.0):
 
 def plain_log_prob(model, prompt, completion, temperature=1.0):
     return plain_log_softmax(model, prompt, completion, temperature)[range(len(completion)), completion]
+
+
+def episode(row, text, ids=(), finished=True):
+    """As a reward gets it."""
+    size, reason = len(ids), "stop" if finished else "length"
+    return Episode(
+        TokenizedPrompt(row, []), 0, list(ids), [True] * size, [0] * size, [0] * size, reason, text, text
+    )
+
+
+def streams(seed, rows, length):
+    return random_streams([[*seed, row] for row in rows], length)
 
 
 def write_rows(path, rows):

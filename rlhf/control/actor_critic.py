@@ -17,7 +17,7 @@ class ActorCritic(nn.Module):
     """A rollout's `data` is [batch, time, …]: the normalised observation, and then the draw."""
 
     memoryless = True
-    value_apart: Callable[[Rollout], Tensor] | None = None
+    separate_critic: Callable[[Rollout], Tensor] | None = None
 
     def __init__(self, policy: ControlPolicy, settings: NetworkSettings, critic: str | None) -> None:
         """`critic` is "shared", "separate" or None."""

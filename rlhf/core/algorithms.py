@@ -121,11 +121,11 @@ class CustomObjective(CustomState, Objective):
         if not _checked(terms.get("policy_loss"), batch, self.name, "policy_loss").requires_grad:
             raise UserError(f"{self.name} gave a policy_loss with no gradient. Build it from `outputs`.")
         checked = {label: _checked(term, batch, self.name, label).float() for label, term in terms.items()}
-        return {"policy_loss": checked.pop("policy_loss")} | _named_apart(checked)
+        return {"policy_loss": checked.pop("policy_loss")} | _prefixed(checked)
 
     def adapt(self, update_kl: float) -> dict[str, float]:
         with blamed_on(self.name):
-            return _named_apart(
+            return _prefixed(
                 {label: float(value) for label, value in (self.own.adapt(update_kl) or {}).items()}
             )
 
@@ -133,7 +133,7 @@ class CustomObjective(CustomState, Objective):
         return self.own.damping(advantage_variance)
 
 
-def _named_apart(logged: dict[str, Any]) -> dict[str, Any]:
+def _prefixed(logged: dict[str, Any]) -> dict[str, Any]:
     """So that a user's name cannot replace one of the run's own metrics."""
     return {f"objective/{label}": value for label, value in logged.items()}
 

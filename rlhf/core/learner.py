@@ -36,7 +36,7 @@ class Learner:
         self.advantages: Tensor | None = None
         """[batch, time] Those of the last rollout."""
         self.needs = Needs(
-            value=self.estimator.uses_critic and policy.value_apart is None,
+            value=self.estimator.uses_critic and policy.separate_critic is None,
             entropy=self.settings.entropy_bonus > 0,
             kl_to_old=self.objective.kl_to_old,
         )
@@ -113,8 +113,8 @@ class Learner:
                 else:
                     outputs = self.policy(batch, self.needs)
                 learn(self._terms(outputs, batch), part)
-                if self.policy.value_apart:
-                    learn(self._value_terms(self.policy.value_apart(batch), batch), part)
+                if self.policy.separate_critic:
+                    learn(self._value_terms(self.policy.separate_critic(batch), batch), part)
             return sums
 
         metrics: dict[str, float] = defaultdict(float)

@@ -213,31 +213,38 @@ def clip(gradients: list[Tensor], their_norm: float, limit: float | None) -> Non
 
 
 class BestWeights:
+    """Keeps the weights with the lowest loss in any evaluation, in main memory."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.loss, self.step = optimizer, math.inf, 0
         self.has_copy = False
-        """Whether the best weights are in a copy. After the last offer, the model holds them."""
+        """Whether the best weights are in a copy. After `restore`, the model holds them."""
         self._copy: dict[str, Tensor] = {}
 
     @property
-    def has_offers(self) -> bool:
-        return self.loss < math.inf
+    def is_restored(self) -> bool:
+        return self.loss < math.inf and not self.has_copy
 
-    def offer(self, loss: float, step: int, is_last: bool) -> None:
+    def kept_step(self, step: int) -> int:
+        """The step whose weights the model holds, after `step` steps."""
+        return self.step if self.is_restored else step
+
+    def update(self, loss: float, step: int, is_last: bool = False) -> None:
+        """After the last evaluation, the model gets the best weights."""
         if loss <= self.loss:
             self.loss, self.step, self.has_copy = loss, step, not is_last
             self._copy = self.optimizer.snapshot() if self.has_copy else {}
         elif is_last:
-            self.put_back()
+            self.restore()
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         if self.has_copy:
             self.optimizer.restore(self._copy)
             self._copy, self.has_copy = {}, False
 
-    def go_on(self) -> None:
-        """After what was the last offer, as when a finished run is made longer."""
-        if self.has_offers and not self.has_copy:
+    def reopen(self) -> None:
+        """Before more training, as when a finished run is extended."""
+        if self.is_restored:
             self._copy, self.has_copy = self.optimizer.snapshot(), True
 
     def state_dict(self) -> State:
@@ -250,7 +257,7 @@ class BestWeights:
         """Views of the copy, to save or to load into."""
         if self.has_copy and not self._copy:
             self._copy = self.optimizer.snapshot()
-        learning = self.optimizer.trainable
+        trainable = self.optimizer.trainable
         return {
-            f"best/{name}": self.optimizer.as_whole(own, learning[name]) for name, own in self._copy.items()
+            f"best/{name}": self.optimizer.as_whole(own, trainable[name]) for name, own in self._copy.items()
         }

@@ -36,7 +36,7 @@ class Outputs:
 class Policy(Protocol):
     memoryless: bool
     """Whether a step's outputs need nothing from earlier steps. Minibatches then mix all rows' steps."""
-    value_apart: Callable[[Rollout], Tensor] | None
+    separate_critic: Callable[[Rollout], Tensor] | None
     """Gives [batch, time] for a critic that is its own model. In its own pass, it needs less memory."""
 
     def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:

@@ -29,12 +29,15 @@ class PresetSettings(Settings):
 
     PRESETS: ClassVar[Presets]
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _fill_in_preset(cls, given: Any) -> Any:
+    def _fill_in_preset(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(given, dict):
-            return given
-        return cls.PRESETS.get(str(given.get("name")), cls.PRESETS[cls.model_fields["name"].default]) | given
+            return validate(given)
+        preset = cls.PRESETS.get(str(given.get("name")), cls.PRESETS[cls.model_fields["name"].default])
+        section = validate(preset | given)
+        section.model_fields_set.intersection_update(given)  # The preset's values are defaults.
+        return section
 
 
 class CustomSettings(Settings):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import count, islice
+from itertools import count, groupby, islice
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from rlhf.core.seeds import Purpose
 class DataCursor:
     """A position in an endless series of shuffled epochs. A batch may span two, so no row is skipped."""
 
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+    def __init__(self, rows: int, batch_size: int, seed: int, groups: Sequence[object] | None = None) -> None:
+        """Neighbouring rows that are equal in `groups` stay together in each epoch."""
+        sizes = [1] * rows if groups is None else [len(list(run)) for _, run in groupby(groups)]
+        self._order = lru_cache(maxsize=2)(partial(_shuffled_groups, np.array(sizes), seed))
         self.rows, self.batch_size, self.seed = rows, batch_size, seed
         self.position = 0
         """Rows drawn so far. It is state, since a step may draw more rows than it trains on."""
@@ -30,9 +33,6 @@ class DataCursor:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.position = state["rows"]
-
-    def _order(self, epoch: int) -> np.ndarray:
-        return _shuffled(self.rows, epoch, self.seed)
 
 
 class GroupedCursor:
@@ -73,6 +73,11 @@ def _pieces(group: list[int], size: int, random: np.random.Generator) -> list[li
     return [piece.tolist() for piece in np.array_split(random.permutation(group), -(-len(group) // size))]
 
 
-@lru_cache(maxsize=2)
+def _shuffled_groups(sizes: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """[rows] An epoch's order, for consecutive groups of these `sizes`."""
+    turn_of_group = _shuffled(len(sizes), epoch, seed).argsort()
+    return np.repeat(turn_of_group, sizes).argsort(kind="stable")
+
+
 def _shuffled(rows: int, epoch: int, seed: int) -> np.ndarray:
     return np.random.default_rng([seed, Purpose.DATA_ORDER, epoch]).permutation(rows)

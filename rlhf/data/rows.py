@@ -18,6 +18,8 @@ class PromptRow:
     """The row's other columns, which reward functions get by name."""
     text: str | None = None
     """The prompt as the file gave it, if that was a string. Reward functions then get strings."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template: its `tools`, and its `chat_template_kwargs`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ class CompletionRow:
     """Their differences are margins."""
     is_document: bool = False
     """Whether the one completion is a whole text, which no chat template wraps."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template: its `tools`, and its `chat_template_kwargs`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,8 @@ class Pair:
     margin: float = 0.0
     """How much better the chosen completion was judged to be."""
     tie: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template: its `tools`, and its `chat_template_kwargs`."""
 
     @property
     def completions(self) -> list[Completion]:

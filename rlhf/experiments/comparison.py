@@ -126,7 +126,7 @@ class Grid:
     def _run(self, recipes: Mapping[str, Recipe]) -> dict[str, str]:
         """Those that are not finished, by name. Returns why each failure failed, by its output."""
         names = {str(recipe.output): name for name, recipe in recipes.items()}
-        waiting = [recipe for recipe in recipes.values() if not _folder(recipe).is_done(run_identity(recipe))]
+        waiting = [recipe for recipe in recipes.values() if not _is_done(recipe)]
         if not waiting:
             return {}
         kinds = list({Path(str(recipe.output)).parent: recipe for recipe in waiting}.values())
@@ -168,6 +168,10 @@ class Grid:
                     at_rate(arms[label], picked["lr"]) for arms in (self.arms, self._written)
                 )
                 note(f"{label} gets a learning rate of {picked['lr']:g}.")
+
+
+def _is_done(recipe: Recipe) -> bool:
+    return (run := _folder(recipe)).is_done(run_identity(run.with_stored_defaults(recipe)))
 
 
 def _folder(recipe: Recipe) -> Run:

@@ -82,7 +82,7 @@ class _Pool:
         """Its recipe and its log lie beside its folder."""
         given, log = (Path(f"{recipe.output}.{kind}") for kind in ("yaml", "log"))
         given.parent.mkdir(parents=True, exist_ok=True)
-        given.write_text(to_yaml(recipe.model_dump(mode="json")), "utf-8")
+        given.write_text(to_yaml(recipe.model_dump(mode="json", exclude_unset=True)), "utf-8")
         command = [sys.executable, "-m", "rlhf.experiments.worker", "train", str(given)]
         environment = os.environ | slot | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"}
         with (

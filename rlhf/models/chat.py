@@ -3,16 +3,14 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.reading import RowCounts
 from rlhf.data.rows import Completion, Message, Prompt, as_messages
-from rlhf.data.splits import Row
 from rlhf.errors import UserError
 from rlhf.models.packing import Ids
 from rlhf.recipe.paths import is_template_source
@@ -20,6 +18,9 @@ from rlhf.recipe.schema import ChatSettings
 
 # A Unicode noncharacter. While the template runs, it brackets control-token text that a message holds.
 MARK = "\ufdd0"
+
+Variables = dict[str, Any]
+"""A row's own variables for the chat template, such as `tools`."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,25 @@ class Renderer:
         # A completion that is in many pairs is tokenised once.
         self._render_strings = lru_cache(maxsize=256)(self._render)
 
-    def prompt(self, prompt: Prompt, limit: int) -> Fitted | None:
+    def prompt(self, prompt: Prompt, limit: int, template_kwargs: Variables | None = None) -> Fitted | None:
         """The ids from which a completion is sampled. None if they cannot fit `limit`."""
-        return self.completions(prompt, [None], limit)
+        return self.completions(prompt, [None], limit, template_kwargs)
 
     def completions(
-        self, prompt: Prompt, completions: Sequence[Completion | None], limit: int
+        self,
+        prompt: Prompt,
+        completions: Sequence[Completion | None],
+        limit: int,
+        template_kwargs: Variables | None = None,
     ) -> Fitted | None:
         """The prompt's ids with each completion or, for None, alone. All keep the same turns, uncut."""
         for kept in _without_old_turns(prompt):
             are_strings = not any(isinstance(text, list) for text in (kept, *completions))
-            render: Callable[..., Ids] = self._render_strings if are_strings else self._render
+            render: Callable[..., Ids] = (
+                self._render_strings
+                if are_strings and not template_kwargs
+                else partial(self._render, variables=template_kwargs)
+            )
             texts = [render(kept, completion) for completion in completions]
             if max(map(len, texts)) <= limit:
                 return Fitted(texts, shortened=kept is not prompt)
@@ -111,7 +120,9 @@ class Renderer:
             stops.add(self.tokenizer.convert_tokens_to_ids(end_of_turn[0]))
         return sorted(stops)
 
-    def _render(self, prompt: Prompt, completion: Completion | None) -> Ids:
+    def _render(
+        self, prompt: Prompt, completion: Completion | None, variables: Variables | None = None
+    ) -> Ids:
         answer = [] if completion is None else as_messages(completion, "assistant")
         if isinstance(prompt, str) and self._opening and prompt.startswith(self._opening):
             completions = (self._mark(turn["content"]) + self._closing for turn in answer)
@@ -122,7 +133,7 @@ class Renderer:
         if not self.has_template:
             return self._encode_bare(_bare_text(messages, answer))
         marked = [turn | {"content": self._mark(turn["content"])} for turn in messages + answer]
-        return self._encode_marked(self._apply_template(marked, add_generation_prompt=completion is None))
+        return self._encode_marked(self._apply_template(marked, completion is None, variables))
 
     @cached_property
     def _example_chat(self) -> str:
@@ -140,10 +151,15 @@ class Renderer:
         """What the template writes after a completion."""
         return self._example_chat.rpartition(MARK)[2]
 
-    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    def _apply_template(
+        self, messages: list[Message], add_generation_prompt: bool, variables: Variables | None = None
+    ) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.chat.kwargs
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **self.chat.kwargs | (variables or {}),
             )
         except TemplateError as error:
             roles = ", ".join(turn["role"] for turn in messages)
@@ -172,25 +188,6 @@ class Renderer:
         ids = self.tokenizer.encode(text, split_special_tokens=True, verbose=False)
         start = self.tokenizer.bos_token_id
         return ids or [self.tokenizer.eos_token_id if start is None else start]
-
-
-def keep_fitting(
-    rows: Sequence[Row], render: Callable[[Row], Fitted | None], limit: str, name: str
-) -> Iterator[tuple[Row, Fitted]]:
-    """The rows that fit, with their ids. Those that lost turns or were left out are reported at the end."""
-    counts = RowCounts(f"{name} rows")
-    for row in counts.each(rows, "Measuring lengths"):
-        try:
-            fit = render(row)
-        except UserError as error:
-            raise UserError(f"{row.where}: {error}") from error
-        if fit is None:
-            counts.drop(f"do not fit {limit}", row.where)
-            continue
-        if fit.shortened:
-            counts.note(f"lost their oldest turns to fit {limit}", row.where)
-        yield row, fit
-    counts.report()
 
 
 def _bare_text(prompt: list[Message], answer: list[Message]) -> str:

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.core.token_budget import TokenBudget, is_out_of_memory
+from rlhf.core.token_budget import is_out_of_memory
 from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone
-from rlhf.models.language_model import LanguageModel, TokenBatch
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import Ids
-from rlhf.rollouts.engine import DecodeLoop
-from rlhf.rollouts.sampler import random_streams
 from rlhf.terminal import note
 
 IN_FP32 = 1e-3
@@ -24,35 +22,41 @@ TESTED_WINDOWS = {"gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3", 
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 # Shared prefixes, a fork and unrelated rows.
 _PROBES = [[3, 4, 5, 6, 7, 3, 5], [3, 4, 5, 7, 4], [6, 3], [5, 5, 4, 7, 6, 3]]
-_DECODED = 3
+DECODED_IN_CHECK = 3
 
 
-def mismatch(shortcut: Callable[[], Tensor], expected: Tensor) -> str | None:
-    """Why `shortcut` does not give `expected` [rows, size] in fp32, if it does not."""
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    """For two computations of [rows, size] in fp32."""
     # Rows can share a large constant part, which would hide an error in the part that varies.
-    return _fault(shortcut, expected, IN_FP32 * (expected - expected.mean(dim=0)).norm())
+    return bool((found - expected).norm() <= IN_FP32 * (expected - expected.mean(dim=0)).norm())
 
 
-def passes_check(name: str, shortcut: Callable[[], Tensor], expected: Tensor) -> bool:
-    """For a shortcut that exists only on a GPU, at its first use."""
-    if reason := _fault(shortcut, expected, IN_BF16 * expected.float().norm()):
-        note(f"{name} is not used: {reason}.")
-    return reason is None
-
-
-def _fault(shortcut: Callable[[], Tensor], expected: Tensor, allowed: Tensor) -> str | None:
+def failure(agrees: Callable[[], bool]) -> str | None:
+    """Why a fast path fails this check, if it does."""
     try:
-        return None if (shortcut().float() - expected.float()).norm() <= allowed else "its numbers differ"
-    except Exception as error:  # Any model that the shortcut does not suit may fail in its own way.
+        return None if agrees() else "its numbers differ"
+    except Exception as error:  # Any model that the fast path does not suit may fail in its own way.
         if is_out_of_memory(error):
             raise
         return f"it raised {type(error).__name__}"
 
 
+def mismatch(fast: Callable[[], Tensor], expected: Tensor) -> str | None:
+    return failure(lambda: is_close(fast(), expected))
+
+
+def passes_check(name: str, fast: Callable[[], Tensor], expected: Tensor) -> bool:
+    """For a fast path that exists only on a GPU, at its first use, which may be in bf16."""
+    expected = expected.float()
+    if reason := failure(lambda: bool((fast().float() - expected).norm() <= IN_BF16 * expected.norm())):
+        note(f"{name} is not used: {reason}.")
+    return reason is None
+
+
 def probes_for(config: Any) -> list[Ids]:
     """Cut to fit even a toy model's vocabulary and length."""
     config = config.get_text_config()
-    room = max((getattr(config, "max_position_embeddings", None) or 99) - _DECODED, 3)
+    room = max((getattr(config, "max_position_embeddings", None) or 99) - DECODED_IN_CHECK, 3)
     return [[id_ % config.vocab_size for id_ in ids[:room]] for ids in _PROBES]
 
 
@@ -67,12 +71,12 @@ def choose_backbone_path(backbone: Backbone, longest: int) -> bool:
         backbone.set_packed(True)
         reason = mismatch(lambda: backbone(probes, starts), expected)
     backbone.set_packed(reason is None)
-    return _report(backbone, "packing", reason)
+    return report_fallback(backbone, "packing", reason)
 
 
 @torch.no_grad()
 def choose_paths(model: LanguageModel, longest: int) -> None:
-    """Turn on the chunked head, packing and the decode loop, as far as each agrees with the plain pass."""
+    """Turn on the chunked head and packing, as far as each agrees with the plain pass."""
     backbone, probes = model.backbone, probes_for(model.backbone.config)
     starts = [0] * len(probes)
     expected = model.own_logits(probes, starts) / model.temperature
@@ -83,21 +87,9 @@ def choose_paths(model: LanguageModel, longest: int) -> None:
         )
     model.chunks_head = True
     reason = mismatch(lambda: model.head.logits(backbone(probes, starts)), expected)
-    model.chunks_head = _report(backbone, "the chunked head", reason)
-    if model.chunks_head and choose_backbone_path(backbone, longest):
-        model.owns_decode_loop = _report(backbone, "the decode loop", _decode_mismatch(model, probes))
-
-
-def _decode_mismatch(model: LanguageModel, probes: list[Ids]) -> str | None:
-    try:
-        uniforms = random_streams([0], range(len(probes)), _DECODED)
-        completions = DecodeLoop(model, [], TokenBudget(512)).sample(probes, uniforms, keep_states=True)
-    except Exception as error:
-        return f"it raised {type(error).__name__}"
-    states, _ = model(TokenBatch(probes, completions.ids))
-    kept = completions.states
-    assert kept is not None
-    return mismatch(lambda: kept.flatten(0, 1), states)
+    model.chunks_head = report_fallback(backbone, "the chunked head", reason)
+    if model.chunks_head:
+        choose_backbone_path(backbone, longest)
 
 
 def _changes_with_length(config: Any, longest: int) -> str | None:
@@ -117,7 +109,8 @@ def _changes_with_length(config: Any, longest: int) -> str | None:
     return None
 
 
-def _report(backbone: Backbone, shortcut: str, reason: str | None) -> bool:
+def report_fallback(backbone: Backbone, fast_path: str, reason: str | None) -> bool:
+    """Returns whether the fast path is used."""
     if reason is not None:
-        note(f"{backbone.config.model_type} takes the plain path in place of {shortcut}: {reason}.")
+        note(f"{backbone.config.model_type} takes the plain path in place of {fast_path}: {reason}.")
     return reason is None

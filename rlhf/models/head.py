@@ -1,5 +1,6 @@
 """The language-model head: log-probabilities, entropy and exact KL, a chunk of logits at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -75,6 +76,8 @@ class Head:
 
 @dataclass(frozen=True)
 class OldPolicy:
+    """What rebuilds another policy's logits, for an exact KL."""
+
     head: Head
     states: Tensor
     """[actions, width]"""
@@ -90,12 +93,20 @@ class TokenStatistics(NamedTuple):
 
 
 def token_statistics(
-    head: Head, states: Tensor, actions: Tensor, entropy: bool = False, old: OldPolicy | None = None
+    head: Head,
+    states: Tensor,
+    actions: Tensor,
+    entropy: bool = False,
+    old: OldPolicy | None = None,
+    observe: Callable[[Tensor], object] | None = None,
 ) -> TokenStatistics:
-    """For `actions` [actions], each taken from its row of `states` [actions, width]."""
+    """For `actions` [actions], each taken from its row of `states` [actions, width].
+
+    `observe` sees each chunk of log-probabilities [rows, vocabulary] in turn, without gradients.
+    """
     with torch.no_grad():  # Centring leaves the gradients as they are.
         centred = head.centred()
-    job = _Job(centred, actions, entropy, old, keeps=torch.is_grad_enabled())
+    job = _Job(centred, actions, entropy, old, observe, keeps=torch.is_grad_enabled())
     return TokenStatistics(*_ChunkedStatistics.apply(states, head.weight, head.bias, job))
 
 
@@ -114,12 +125,13 @@ class _Job:
     actions: Tensor
     entropy: bool
     old: OldPolicy | None
+    observe: Callable[[Tensor], object] | None
     keeps: bool
 
     def slices(self, states: Tensor) -> list[slice]:
         vocabulary = states.shape[1] if self.head.weight is None else len(self.head.weight)
         rows = max(CHUNK_CELLS // vocabulary, 1)
-        return [slice(start, start + rows) for start in range(0, len(states), rows)]
+        return [slice(start, start + rows) for start in range(0, max(len(states), 1), rows)]
 
     def chunk(self, states: Tensor, rows: slice) -> _Chunk:
         logits = self.head.logits(states[rows])
@@ -139,6 +151,8 @@ class _ChunkedStatistics(torch.autograd.Function):
         for rows in job.slices(states):
             log_p, log_q, _ = chunk = job.chunk(states, rows)
             log_prob[rows] = log_p.gather(1, job.actions[rows, None])[:, 0]
+            if job.observe:
+                job.observe(log_p)
             if job.entropy:
                 entropy[rows] = -log_p.exp().mul_(log_p).sum(dim=1)
             if job.old and log_q is not None:

@@ -1,5 +1,6 @@
 """Models and tokenizers from a folder or the Hub. No remote code runs, and no pickle can run any."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,9 @@ from transformers import (
 
 from rlhf.errors import UserError
 from rlhf.recipe.paths import adapter_base, check_model_exists
+
+# Beside our adapters, the config of the whole model. As config.json, it would pass for a model's folder.
+MODEL_CONFIG = "model_config.json"
 
 
 @contextmanager
@@ -45,7 +49,11 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def load_config(name: str) -> Any:
-    return _load(AutoConfig, adapter_base(name) or name)
+    """For an adapter, its base's, with what this package saved beside the adapter."""
+    config = _load(AutoConfig, adapter_base(name) or name)
+    if (saved := Path(name, MODEL_CONFIG)).exists():
+        config.rlhf = json.loads(saved.read_bytes()).get("rlhf", {})
+    return config
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:

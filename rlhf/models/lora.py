@@ -3,7 +3,6 @@
 peft is imported on first use, since that takes a second.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError
-from rlhf.models.loading import load_model, load_tokenizer, quiet_transformers
+from rlhf.models.loading import MODEL_CONFIG, load_model, load_tokenizer, quiet_transformers
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LoraSettings
 
 Adapted = Any
 """peft's wrapper around a model, which saves and merges its adapters."""
-# Beside our adapters, the config of the whole model. As config.json, it would pass for a model's folder.
-MODEL_CONFIG = "model_config.json"
 _HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
@@ -71,7 +68,7 @@ def holds_embeddings(folder: str) -> bool:
 
 
 def load_adapted_language_model(folder: str) -> Adapted:
-    """The adapter's base model, with the adapter in it and ready to learn."""
+    """The adapter's base model, with the adapter in it and trainable."""
     return _load_adapter(load_model(AutoModelForCausalLM, str(adapter_base(folder))), folder)
 
 
@@ -85,8 +82,6 @@ def load_merged_classifier(folder: str) -> PreTrainedModel:
     base, labels = str(adapter_base(folder)), len(heads[0])
     model = load_model(AutoModelForSequenceClassification, base, new_head=True, num_labels=labels)
     model.config.get_text_config().pad_token_id = load_tokenizer(folder).pad_token_id
-    if Path(folder, MODEL_CONFIG).exists():
-        model.config.rlhf = json.loads(Path(folder, MODEL_CONFIG).read_bytes()).get("rlhf", {})
     return _load_adapter(model, folder).merge_and_unload().eval()
 
 
@@ -114,7 +109,7 @@ def _adapted_layers(model: PreTrainedModel, settings: LoraSettings) -> dict[str,
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and _learns(module)
+        if isinstance(module, nn.Linear | Conv1D) and _is_trainable(module)
         if set(name.split(".")).isdisjoint(heads)
         if settings.modules is None or name.rpartition(".")[2] in settings.modules
     }
@@ -126,10 +121,12 @@ def _adapted_layers(model: PreTrainedModel, settings: LoraSettings) -> dict[str,
 def _heads(model: PreTrainedModel) -> list[str]:
     base = model.base_model
     beside = [
-        name for name, module in model.named_children() if base not in (module, model) and _learns(module)
+        name
+        for name, module in model.named_children()
+        if base not in (module, model) and _is_trainable(module)
     ]
     return beside + (["pooler"] if getattr(base, "pooler", None) else [])
 
 
-def _learns(module: nn.Module) -> bool:
+def _is_trainable(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())

@@ -13,13 +13,13 @@ from rlhf.errors import UserError
 from rlhf.models.backbone import freeze_lower_layers
 from rlhf.models.hardware import compute_dtype, default_device
 from rlhf.models.head import CHUNK_CELLS, KEPT_CELLS
-from rlhf.models.loading import load_config, load_shapes
+from rlhf.models.loading import load_shapes
 from rlhf.models.lora import adapter_size
 from rlhf.models.packing import Ids
 from rlhf.parallel.collectives import gather
 from rlhf.parallel.process_group import launcher_asks_for_fsdp, local_processes
 from rlhf.recipe.paths import model_in
-from rlhf.recipe.schema import DpoRecipe, LanguageRecipe, PolicyRecipe, RewardRecipe, SupervisedRecipe
+from rlhf.recipe.schema import DpoRecipe, LanguageRecipe, PolicyRecipe, RewardRecipe
 from rlhf.terminal import note
 
 GIB = 2**30
@@ -79,16 +79,8 @@ def decode_batches(
     return batches
 
 
-def recipe_dtype(recipe: LanguageRecipe, device: torch.device) -> torch.dtype:
-    model_type = load_config(recipe.model).model_type
-    # GPT-2's logits are too large for bf16, and only our own head takes their offset out.
-    if recipe.precision == "auto" and model_type == "gpt2" and isinstance(recipe, SupervisedRecipe):
-        return torch.float32
-    return compute_dtype(recipe.precision, device, model_type)
-
-
 class MemoryEstimate:
-    """`size`, `trained` and `frozen` count weights: the saved model's, and those of all the run's models."""
+    """What a run will need. `size` counts the saved model's weights; `trained` and `frozen`, all models'."""
 
     def __init__(self, recipe: LanguageRecipe, longest: int, uses_critic: bool = False) -> None:
         """`longest` is in tokens."""
@@ -97,11 +89,11 @@ class MemoryEstimate:
             AutoModel if isinstance(recipe, RewardRecipe) else AutoModelForCausalLM, recipe.model
         )
         self.config, self.size = model.config, _count(model)
-        self.dtype = recipe_dtype(recipe, self.device)
+        self.dtype = compute_dtype(recipe.precision, self.device, self.config.model_type)
         freeze_lower_layers(model.base_model, recipe.freeze)
-        learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        self.trained = adapter_size(model, recipe.lora) if recipe.lora else learning
-        self.frozen = self.size - (0 if recipe.lora else learning)
+        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.trained = adapter_size(model, recipe.lora) if recipe.lora else trainable
+        self.frozen = self.size - (0 if recipe.lora else trainable)
         self._shared = 0
         """Frozen weights that whole models have in common, and sharded ones each have their own of."""
         self._backbones, self._table = 1, _count(model.get_input_embeddings())
@@ -127,7 +119,7 @@ class MemoryEstimate:
     def token_budget(self) -> int:
         """The recipe's, or else what fills the working memory. A separate critic's activations count too."""
         # Each micro-batch adds to every gradient, which on a CPU costs as much as 250 tokens.
-        on_cpu = 2 * GIB if isinstance(self.recipe, PolicyRecipe) and not self.recipe.lora else GIB
+        on_cpu = GIB if isinstance(self.recipe, RewardRecipe) or self.recipe.lora else 2 * GIB
         return self.recipe.token_budget or token_budget(
             self.config, self.dtype, self.device, self._backbones, on_cpu
         )
@@ -147,8 +139,9 @@ class MemoryEstimate:
         tokens = texts * self.longest * min(rows, max(budget / (texts * self.longest), 1))
         at_once = self._backbones if sharded else 1
         need = at_once * tokens * activation_bytes(self.config, self.dtype, recipe.activation_checkpointing)
-        if isinstance(recipe, PolicyRecipe):
-            actions = min(tokens, rows * recipe.generation.max_new_tokens)
+        if not isinstance(recipe, RewardRecipe):
+            longest = recipe.generation.max_new_tokens if isinstance(recipe, PolicyRecipe) else self.longest
+            actions = min(tokens, texts * rows * longest)
             cells = actions * self.config.get_text_config().vocab_size
             need += 4 * (min(cells, KEPT_CELLS) + 3 * min(cells, CHUNK_CELLS))
         return int(need)
@@ -182,16 +175,16 @@ def capacity(device: torch.device, sharers: int) -> int:
     return psutil.virtual_memory().total // sharers
 
 
-def wants_sharding(memory_estimate: MemoryEstimate, processes: int, room: int) -> bool:
+def wants_sharding(estimate: MemoryEstimate, processes: int, room: int) -> bool:
     """Refuses a policy that cannot be gathered."""
-    mode = "fsdp" if launcher_asks_for_fsdp() else memory_estimate.recipe.sharding
-    is_tight = memory_estimate.peak(processes, sharded=False) > USABLE * room
+    mode = "fsdp" if launcher_asks_for_fsdp() else estimate.recipe.sharding
+    is_tight = estimate.peak(processes, sharded=False) > USABLE * room
     sharded = processes > 1 and (mode == "fsdp" or (mode == "auto" and is_tight))
     state, whole = (
-        memory_estimate.state(processes, sharded),
-        memory_estimate.size * memory_estimate.dtype.itemsize,
+        estimate.state(processes, sharded),
+        estimate.size * estimate.dtype.itemsize,
     )
-    if sharded and isinstance(memory_estimate.recipe, PolicyRecipe) and state + whole > room:
+    if sharded and isinstance(estimate.recipe, PolicyRecipe) and state + whole > room:
         raise UserError(
             f"Sampling gathers the whole policy, {whole / GIB:.1f} GiB, on each process. With "
             f"{state / GIB:.1f} GiB of shards, that is past its {room / GIB:.1f} GiB. Use more processes, "
@@ -200,13 +193,13 @@ def wants_sharding(memory_estimate: MemoryEstimate, processes: int, room: int) -
     return sharded
 
 
-def choose_sharding(memory_estimate: MemoryEstimate, processes: int) -> bool:
+def choose_sharding(estimate: MemoryEstimate, processes: int) -> bool:
     """The same on all processes. It warns of a run that may not fit."""
-    room = min(gather([capacity(memory_estimate.device, local_processes())]))
-    sharded = wants_sharding(memory_estimate, processes, room)
-    if (need := memory_estimate.peak(processes, sharded)) > room:
+    room = min(gather([capacity(estimate.device, local_processes())]))
+    sharded = wants_sharding(estimate, processes, room)
+    if (need := estimate.peak(processes, sharded)) > room:
         note(f"This run may need {need / GIB:.1f} GiB a process, and has {room / GIB:.1f}. {TO_SAVE_MEMORY}")
-    if memory_estimate.recipe.sharding == "fsdp" and not sharded:
+    if estimate.recipe.sharding == "fsdp" and not sharded:
         note("With one process there is nothing to shard.")
     return sharded
 

@@ -38,7 +38,7 @@ def pack(sequences: Sequence[Ids]) -> PrefixTree:
     # In sorted order, no earlier sequence shares more with this one than the one just before it.
     ids: Ids = []
     positions: Ids = []
-    branches = []
+    branches: list[Branch] = []
     previous: Ids = []
     path = np.zeros(0, dtype=np.int64)
     paths = [path] * len(sequences)
@@ -46,7 +46,9 @@ def pack(sequences: Sequence[Ids]) -> PrefixTree:
         sequence = sequences[row]
         shared = common_length(previous, sequence)
         path = np.concatenate([path[:shared], len(ids) + np.arange(len(sequence) - shared)])
-        if shared < len(sequence):
+        if branches and shared == len(previous):  # It continues the last branch, as a later turn does.
+            branches[-1] = Branch(path, branches[-1].shared)
+        elif shared < len(sequence):
             branches.append(Branch(path, shared))
         ids += sequence[shared:]
         positions += range(shared, len(sequence))
@@ -82,17 +84,6 @@ def split_by_budget(groups: Sequence[Sequence[Ids]], budget: int, shares: bool =
         batches[-1].append(index)
         used += computed_tokens(group, shares, previous)
         previous = group[-1]
-    return batches
-
-
-def split_padded(groups: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
-    """The same, where each micro-batch is padded to its longest sequence."""
-    longest = [max(map(len, group)) for group in groups]
-    batches: list[list[int]] = []
-    for index in sorted(range(len(groups)), key=lambda i: -longest[i]):
-        if not batches or (len(batches[-1]) + 1) * len(groups[index]) * longest[batches[-1][0]] > budget:
-            batches.append([])
-        batches[-1].append(index)
     return batches
 
 

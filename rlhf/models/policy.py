@@ -11,7 +11,7 @@ from rlhf.core.rollout import Rollout
 from rlhf.core.token_budget import TokenBudget
 from rlhf.models.backbone import Backbone
 from rlhf.models.head import Head, OldPolicy, token_statistics
-from rlhf.models.language_model import LanguageModel, TokenBatch, spread
+from rlhf.models.language_model import LanguageModel, TokenBatch, scatter_actions
 
 
 class Critic(nn.Module):
@@ -24,9 +24,9 @@ class Critic(nn.Module):
         self.weight = nn.Parameter(weight.detach().float().clone())
         self.bias = nn.Parameter(torch.full((1,), bias, device=weight.device))
 
-    def forward(self, episodes: TokenBatch, policy_states: Tensor | None) -> Tensor:
+    def forward(self, tokens: TokenBatch, policy_states: Tensor | None) -> Tensor:
         """[actions] A shared critic reads `policy_states` [actions, width]."""
-        states = policy_states if self.backbone is None else self.backbone(*episodes.contexts())
+        states = policy_states if self.backbone is None else tokens.states(self.backbone)
         assert states is not None
         return self.read(states)
 
@@ -45,12 +45,12 @@ class TokenPolicy:
         self._run = model.backbone.passes.run
         self._old_head: Head | None = None
         # Sharded, both models sit under one root, and so they share a pass.
-        is_apart = critic is not None and critic.backbone is not None and not model.backbone.passes.sharded
-        self.value_apart: Callable[[Rollout], Tensor] | None = self._value if is_apart else None
+        is_separate = critic is not None and critic.backbone is not None and not model.backbone.passes.sharded
+        self.separate_critic: Callable[[Rollout], Tensor] | None = self._value if is_separate else None
 
     def split(self, rollout: Rollout, needs: Needs) -> Iterable[Tensor]:
-        def idle(episodes: TokenBatch) -> None:
-            outputs = self._run(lambda: self._by_action(episodes, Needs(value=needs.value), None))
+        def idle(tokens: TokenBatch) -> None:
+            outputs = self._run(lambda: self._by_action(tokens, Needs(value=needs.value), None))
             if torch.is_grad_enabled():
                 (0 * torch.cat(list(outputs.values())).sum()).backward()
 
@@ -66,23 +66,23 @@ class TokenPolicy:
             assert self._old_head is not None and batch.distribution is not None
             old = OldPolicy(self._old_head, batch.distribution[mask], needs.kl_to_old)
         outputs = self._run(lambda: self._by_action(batch.data, needs, old))
-        return Outputs(**{name: spread(cells, mask) for name, cells in outputs.items()})
+        return Outputs(**{name: scatter_actions(cells, mask) for name, cells in outputs.items()})
 
     def _value(self, batch: Rollout) -> Tensor:
         assert self.critic is not None
-        return spread(self.critic(batch.data, policy_states=None), batch.action_mask)
+        return scatter_actions(self.critic(batch.data, policy_states=None), batch.action_mask)
 
-    def _by_action(self, episodes: TokenBatch, needs: Needs, old: OldPolicy | None) -> dict[str, Tensor]:
+    def _by_action(self, tokens: TokenBatch, needs: Needs, old: OldPolicy | None) -> dict[str, Tensor]:
         """The fields of `Outputs` that were asked for, each [actions, …]."""
-        states, features = self.model(episodes)
-        tokens = token_statistics(
-            self.model.head, features, episodes.actions(features.device), needs.entropy, old
+        states, features = self.model(tokens)
+        statistics = token_statistics(
+            self.model.head, features, tokens.actions(features.device), needs.entropy, old
         )
         outputs = {
-            "log_prob": tokens.log_prob,
-            "value": self.critic(episodes, states) if needs.value and self.critic else None,
-            "entropy": tokens.entropy if needs.entropy else None,
-            "kl_to_old": tokens.kl if old else None,
+            "log_prob": statistics.log_prob,
+            "value": self.critic(tokens, states) if needs.value and self.critic else None,
+            "entropy": statistics.entropy if needs.entropy else None,
+            "kl_to_old": statistics.kl if old else None,
             "distribution": features.detach() if needs.distribution else None,
         }
         return {name: cells for name, cells in outputs.items() if cells is not None}

@@ -27,8 +27,8 @@ class Scorer(nn.Module):
         else:
             self.backbone = None
 
-    def place(self, passes: Passes, budget: TokenBudget) -> None:
-        self.passes, self.budget = passes, budget
+    def set_passes(self, passes: Passes) -> None:
+        self.passes = passes
         if self.backbone is not None:
             self.backbone.passes = passes
 

@@ -69,3 +69,10 @@ class ExampleDataSettings(DataSettings):
     """Evaluation uses at most this many of the held-out rows."""
     max_tokens: int = Field(1024, ge=1)
     """The limit for a prompt with its completion, unless the model's is lower. The oldest turns go first."""
+
+
+class SftDataSettings(ExampleDataSettings):
+    """The keys under `data` for SFT."""
+
+    shuffle_by: Literal["dialogue", "turn"] = "dialogue"
+    """A dialogue's assistant turns stay together, so that they share a pass, or are shuffled one by one."""

@@ -43,7 +43,7 @@ def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **ke
     """`source` is a shipped recipe's name, a YAML file or a mapping. Overrides may use dotted keys."""
     name = "run"
     if isinstance(source, Recipe | Mapping):
-        given = _expand(plain(source), _in_working_directory, ())
+        given = _expand(plain(source, only_set=True), _in_working_directory, ())
     else:
         given, name = _read(str(source), _in_working_directory, ()), Path(source).stem
     changes = {**(overrides or {}), **keys}
@@ -54,11 +54,13 @@ def load_recipe(source: Source, overrides: Mapping[str, Any] | None = None, **ke
     return validate(_expand(given, _in_working_directory, ()))
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, only_set: bool = False) -> Any:
     """A copy made of dicts and lists. Functions stay themselves, which `model_dump` would turn into names."""
-    if isinstance(value, Mapping | Settings):
-        return {key: plain(item) for key, item in dict(value).items()}
-    return [plain(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, Settings):
+        value = {key: item for key, item in value if not only_set or key in value.model_fields_set}
+    if isinstance(value, Mapping):
+        return {key: plain(item, only_set) for key, item in value.items()}
+    return [plain(item, only_set) for item in value] if isinstance(value, list) else value
 
 
 def _in_working_directory(path: str) -> Path:

@@ -1,18 +1,23 @@
 """The keys of every recipe, and of the tasks on language models. The algorithm's are in `core.presets`."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from rlhf.core.presets import TokenAlgorithmSettings
 from rlhf.core.settings import KLPenaltySettings, OptimizerSettings, Settings
-from rlhf.recipe.data import DataSettings, ExampleDataSettings, PairDataSettings, PromptDataSettings
+from rlhf.recipe.data import (
+    DataSettings,
+    ExampleDataSettings,
+    PairDataSettings,
+    PromptDataSettings,
+    SftDataSettings,
+)
 from rlhf.recipe.rewards import EvaluationSettings, RewardSettings
 
 Precision = Literal["auto", "bf16", "fp32"]
-
-LOSS_KEYS = ("loss_type", "loss_weights", "label_smoothing", "f_divergence_type", "ld_alpha", "use_weighting")
 
 
 class ChatSettings(Settings):
@@ -124,14 +129,16 @@ class LanguageRecipe(Recipe):
     data: DataSettings
     optimizer: OptimizerSettings
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _adapters_learn_faster(cls, given: Any) -> Any:
+    def _adapters_learn_faster(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         has_lora = isinstance(given, dict) and given.get("lora") is not None
-        if not (has_lora and isinstance(optimizer := given.get("optimizer", {}), dict)):
-            return given
-        usual = cls.model_fields["optimizer"].default.lr
-        return given | {"optimizer": {"lr": round(10 * usual, 12)} | optimizer}
+        if not (has_lora and isinstance(optimizer := given.get("optimizer", {}), dict)) or "lr" in optimizer:
+            return validate(given)
+        lr = round(10 * cls.model_fields["optimizer"].default.lr, 12)
+        recipe = validate(given | {"optimizer": optimizer | {"lr": lr}})
+        recipe.optimizer.model_fields_set.discard("lr")  # It is still a default.
+        return recipe
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -205,30 +212,88 @@ class PolicyRecipe(LanguageRecipe):
         return self
 
 
+class SftLossSettings(Settings):
+    """The keys under `trl` for SFT. `chunked_nll` is `nll`."""
+
+    loss_type: Literal["nll", "dft", "chunked_nll"] = "nll"
+
+
+MarginLoss = Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "discopop", "udpo"]
+RewardLoss = Literal["sppo_hard", "bco_pair", "nca_pair", "apo_zero", "apo_down"]
+
+
+class DpoLossSettings(Settings):
+    """The keys under `trl` for DPO."""
+
+    loss_type: list[Literal[MarginLoss, RewardLoss, "sft"]] = Field(["sigmoid"], min_length=1)
+    loss_weights: list[float] | None = None
+    label_smoothing: float = Field(0.0, ge=0, le=1)
+    f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
+    ld_alpha: float | None = None
+    use_weighting: bool = False
+
+    @property
+    def weighted_losses(self) -> list[tuple[str, float]]:
+        return list(zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True))
+
+    @field_validator("loss_type", mode="before")
+    @classmethod
+    def _one_name_is_a_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _suit_each_other(self) -> Self:
+        names, smoothing = set(self.loss_type), self.label_smoothing
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
+            raise ValueError("loss_weights needs one number for each of loss_type")
+        if self.f_divergence_type != "reverse_kl" and (others := names & set(get_args(RewardLoss))):
+            raise ValueError(f"{min(others)} is defined only for f_divergence_type: reverse_kl")
+        if "exo_pair" in names and smoothing == 0:
+            raise ValueError("exo_pair needs a label_smoothing above 0, such as 0.001")
+        if names & {"robust", "udpo"} and smoothing >= 0.5:
+            raise ValueError("label_smoothing must be below 0.5")
+        return self
+
+
 class DpoOptimizerSettings(OptimizerSettings):
     lr: float = Field(2e-6, ge=0)
     """AdamW's peak learning rate."""
 
 
 class SupervisedRecipe(LanguageRecipe):
+    """The keys that SFT and DPO share."""
+
+    LOSS: ClassVar[type[Settings]]
+
     data: ExampleDataSettings = ExampleDataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     trl: dict[str, Any] = Field(default_factory=dict)
-    """The loss's keys in TRL's `SFTConfig` or `DPOConfig`, such as `loss_type`."""
+    """The loss's keys, as TRL's `SFTConfig` or `DPOConfig` names them, such as `loss_type`."""
 
     @field_validator("trl")
     @classmethod
     def _only_shapes_the_loss(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if others := given.keys() - set(LOSS_KEYS):
-            raise ValueError(f"{min(others)} is not one of the loss's keys, which are {', '.join(LOSS_KEYS)}")
+        if others := given.keys() - cls.LOSS.model_fields.keys():
+            known = ", ".join(cls.LOSS.model_fields)
+            raise ValueError(f"{min(others)} is not one of the loss's keys, which are {known}")
         if "aot" in str(given.get("loss_type")):
             raise ValueError("aot ranks a whole batch, so micro-batches would change its result")
+        cls.LOSS.model_validate(given)
         return given
 
 
 class SftRecipe(SupervisedRecipe):
+    """The keys of `task: sft`."""
+
+    LOSS = SftLossSettings
+
     task: Literal["sft"]
     """Teach a language model to write the completions in the data."""
+    data: SftDataSettings = SftDataSettings()
+
+    @property
+    def loss(self) -> SftLossSettings:
+        return SftLossSettings.model_validate(self.trl)
 
     @property
     def title(self) -> str:
@@ -236,11 +301,19 @@ class SftRecipe(SupervisedRecipe):
 
 
 class DpoRecipe(SupervisedRecipe):
+    """The keys of `task: dpo`."""
+
+    LOSS = DpoLossSettings
+
     task: Literal["dpo"]
     """Tune a language model directly on preference pairs."""
     beta: float = Field(0.1, gt=0)
     """The higher it is, the closer the model stays to its start."""
     optimizer: DpoOptimizerSettings = DpoOptimizerSettings()
+
+    @property
+    def loss(self) -> DpoLossSettings:
+        return DpoLossSettings.model_validate(self.trl)
 
     @property
     def title(self) -> str:

@@ -39,7 +39,7 @@ def is_report(path: Path) -> bool:
     """Whether this package wrote the file."""
     with path.open("rb") as file:
         start = file.read(1024)
-    return b'<meta name="generator" content="rlhf">' in start or b"<title>Report card: " in start
+    return b'<meta name="generator" content="rlhf">' in start
 
 
 def _shown(text: Any, keep_end: bool = False) -> str:

@@ -7,7 +7,7 @@ from rlhf.errors import UserError
 from rlhf.recipe.overrides import varying_keys
 from rlhf.runs.disk import write_text
 from rlhf.runs.folder import Run
-from rlhf.runs.identity import with_new_keys
+from rlhf.runs.identity import upgraded
 
 
 def report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
@@ -39,8 +39,6 @@ def _page_of(path: Path) -> str:
         return comparison_page(path.name, comparison, comparison.result())
     run = Run(path)
     summary = run.summary if run.finished else None
-    if summary and summary.get("task") == "reward" and "mistakes" not in summary and run.report.exists():
-        return run.report.read_text("utf-8")  # Only the page itself holds this run's mistakes.
     return run_page(run, summary)
 
 
@@ -52,7 +50,7 @@ def _comparison_of(runs: list[Run]) -> str:
     variants: dict[str, dict[str, object]] = {}
     entries: dict[tuple[str, int], Entry] = {}
     for run, name in zip(runs, _short_names([run.path for run in runs]), strict=True):
-        keys = with_new_keys(run.identity, {})
+        keys = upgraded(run.identity)
         seed = keys.pop("seed")
         label = next((label for label, own in variants.items() if own == keys), name)
         if (label, seed) in entries:

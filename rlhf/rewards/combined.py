@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 
 from rlhf.errors import UserError
-from rlhf.models.build import Placement
+from rlhf.models.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.functions import Result, RewardFunction, checked_reward
 from rlhf.rewards.model import RewardModel
@@ -24,19 +24,19 @@ class Ensemble:
         path = Path(settings.model or "ensemble")
         self.name = path.parent.name if path.name == "model" else path.name
 
-    def __call__(self, completions: list[Episode]) -> list[tuple[float, float] | None]:
+    def __call__(self, episodes: list[Episode]) -> list[tuple[float, float] | None]:
         """Each reward with its members' standard deviation, or None if the text does not fit one of them."""
-        by_member = [self._rewards(member, completions) for member in self.members]
+        by_member = [self._rewards(member, episodes) for member in self.members]
         return [None if math.isnan(sum(row)) else self._combined(row) for row in zip(*by_member, strict=True)]
 
-    def _rewards(self, member: RewardModel, completions: list[Episode]) -> list[float]:
+    def _rewards(self, member: RewardModel, episodes: list[Episode]) -> list[float]:
         fits = member.fit(
-            [completion.row.prompt for completion in completions],
-            [[completion.text] for completion in completions],
+            [episode.row.prompt for episode in episodes],
+            [[episode.text] for episode in episodes],
         )
         rewards = []
-        for scores, completion in zip(member.score_fitted(fits), completions, strict=True):
-            if scores and isinstance(error := checked_reward(scores[0], completion, self.name), UserError):
+        for scores, episode in zip(member.score_fitted(fits), episodes, strict=True):
+            if scores and isinstance(error := checked_reward(scores[0], episode, self.name), UserError):
                 raise error
             rewards.append((scores[0] - member.offset) / member.temperature if scores else math.nan)
         return rewards
@@ -78,24 +78,24 @@ class CombinedReward:
             name = reward.name or source.name
             self.parts[f"{name}_{index}" if name in self.parts else name] = Part(source, reward.weight)
 
-    def __call__(self, completions: list[Episode]) -> list[Score]:
-        """A sharded model needs every process, even one with no completions."""
+    def __call__(self, episodes: list[Episode]) -> list[Score]:
+        """A sharded model needs every process, even one with no episodes."""
         sources = {name: part.source for name, part in self.parts.items()}
         # Async functions start first, and work while the models do.
         waits = {
-            name: part.start(completions)
+            name: part.start(episodes)
             for name, part in sources.items()
-            if isinstance(part, RewardFunction) and completions
+            if isinstance(part, RewardFunction) and episodes
         }
         terms = {
-            name: [_model_term(name, part, result) for result in part(completions)]
+            name: [_model_term(name, part, result) for result in part(episodes)]
             for name, part in sources.items()
             if isinstance(part, Ensemble)
         }
         for name, wait in waits.items():
             may_fail = sources[name].settings.on_error == "drop"
             terms[name] = [_function_term(name, result, may_fail) for result in wait()]
-        return [self._sum({name: terms[name][row] for name in sources}) for row in range(len(completions))]
+        return [self._sum({name: terms[name][row] for name in sources}) for row in range(len(episodes))]
 
     def _sum(self, terms: dict[str, _Term]) -> Score:
         values = [

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.data.record import look_up
-from rlhf.data.rows import PromptRow, as_messages
+from rlhf.data.rows import PromptRow
 from rlhf.errors import UserError
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.timeouts import EventLoop, call_within
@@ -64,20 +64,20 @@ class RewardFunction:
             offered = ", ".join([*INPUTS, *columns])
             raise UserError(f"{self._subject} cannot be called: {error}. It gets {offered}.") from None
 
-    def start(self, completions: list[Episode]) -> Callable[[], list[Result]]:
+    def start(self, episodes: list[Episode]) -> Callable[[], list[Result]]:
         """Returns the function that gives the results. An async reward works in the meantime."""
-        return partial(self._finish, completions, self._attempt(completions))
+        return partial(self._finish, episodes, self._attempt(episodes))
 
-    def _finish(self, completions: list[Episode], attempt: Callable[[], list[Result]]) -> list[Result]:
+    def _finish(self, episodes: list[Episode], attempt: Callable[[], list[Result]]) -> list[Result]:
         try:
             results = attempt()
         except UserError:
             if self.settings.on_error == "stop":
                 raise
             # Alone, each row shows whether it was the cause.
-            attempts = [self._attempt([completion]) for completion in completions]
-            return [self._counted(_result_or_error(alone), len(completions)) for alone in attempts]
-        return [self._counted(result, len(completions)) for result in results]
+            attempts = [self._attempt([episode]) for episode in episodes]
+            return [self._counted(_result_or_error(alone), len(episodes)) for alone in attempts]
+        return [self._counted(result, len(episodes)) for result in results]
 
     def _counted(self, result: Result, batch_size: int) -> Result:
         if batch_size > (self._recent.maxlen or 0):
@@ -95,36 +95,33 @@ class RewardFunction:
             note(f"A row is left out. {result}", on_any_process=True)
         return result
 
-    def _attempt(self, completions: list[Episode]) -> Callable[[], list[Result]]:
-        call, seconds = partial(self.function, **self._arguments(completions)), self.settings.timeout
+    def _attempt(self, episodes: list[Episode]) -> Callable[[], list[Result]]:
+        call, seconds = partial(self.function, **self._arguments(episodes)), self.settings.timeout
         wait = self._loop.start(call(), seconds) if self._loop else partial(call_within, call, seconds)
 
         def results() -> list[Result]:
             with blamed_on(self._subject):
                 values = wait()
             values = values.tolist() if hasattr(values, "tolist") else values
-            if not isinstance(values, list | tuple) or len(values) != len(completions):
+            if not isinstance(values, list | tuple) or len(values) != len(episodes):
                 got = f"a list of {len(values)}" if isinstance(values, list | tuple) else repr(values)[:80]
                 raise UserError(
                     f"{self._subject} must return a list with one number or None for each of "
-                    f"{len(completions)} completions, but it returned {got}."
+                    f"{len(episodes)} completions, but it returned {got}."
                 )
-            return [checked_reward(*pair, self.name) for pair in zip(values, completions, strict=True)]
+            return [checked_reward(*pair, self.name) for pair in zip(values, episodes, strict=True)]
 
         return results
 
-    def _arguments(self, completions: list[Episode]) -> dict[str, Any]:
-        rows = [completion.row for completion in completions]
+    def _arguments(self, episodes: list[Episode]) -> dict[str, Any]:
+        rows = [episode.row for episode in episodes]
         offered = {
             ours: [_cell(row.columns, name) for row in rows] for ours, name in self._columns.items()
         } | {
             "prompts": [row.text or row.prompt for row in rows],
-            "completions": [
-                completion.text if completion.row.text else as_messages(completion.text, "assistant")
-                for completion in completions
-            ],
-            "completion_ids": [completion.ids for completion in completions],
-            "finished": [completion.finished for completion in completions],
+            "completions": [episode.text if episode.row.text else episode.messages for episode in episodes],
+            "completion_ids": [episode.completion_ids for episode in episodes],
+            "finished": [episode.finished for episode in episodes],
         }
         accepted = offered.keys() if self._accepted is None else self._accepted
         # Copies, so that a function that edits its arguments cannot change what is trained on.
@@ -154,7 +151,7 @@ def _result_or_error(attempt: Callable[[], list[Result]]) -> Result:
         return error
 
 
-def checked_reward(value: Any, completion: Episode, source: str) -> Result:
+def checked_reward(value: Any, episode: Episode, source: str) -> Result:
     """None means that the reward does not apply. Anything else must be a finite number."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if value is None or (isinstance(value, int | float) and math.isfinite(value)):
@@ -165,6 +162,6 @@ def checked_reward(value: Any, completion: Episode, source: str) -> Result:
         else f"gave {value!r}, which is not a finite number,"
     )
     return UserError(
-        f"The reward {source} {fault} for the prompt at {completion.row.where} "
-        f"and the completion {completion.text[:200]!r}."
+        f"The reward {source} {fault} for the prompt at {episode.row.where} "
+        f"and the completion {episode.text[:200]!r}."
     )

@@ -1,26 +1,27 @@
-"""How a reward model sees text, which needs none of its weights."""
+"""A trained reward model, which scores text through its own tokenizer and chat template."""
 
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.core.token_budget import TokenBudget
 from rlhf.data.rows import Completion, Prompt, is_message
 from rlhf.errors import UserError
-from rlhf.models.build import Placement
-from rlhf.models.chat import Fitted, Renderer
-from rlhf.models.hardware import TOO_ROUGH_IN_BF16, compute_dtype, default_device
-from rlhf.models.loading import context_length, load_model, load_tokenizer
-from rlhf.models.lora import load_merged_classifier
+from rlhf.models.build import Classifier, build_model
+from rlhf.models.chat import Fitted, Renderer, Variables
+from rlhf.models.hardware import compute_dtype, default_device
+from rlhf.models.loading import context_length, load_config, load_tokenizer
+from rlhf.models.lora import add_adapters
 from rlhf.models.memory import token_budget
-from rlhf.models.scorer import Scorer
-from rlhf.recipe.paths import adapter_base, model_in
-from rlhf.recipe.schema import ChatSettings, Precision
+from rlhf.models.placement import Placement
+from rlhf.models.policy import Critic
+from rlhf.recipe.paths import model_in
+from rlhf.recipe.schema import ChatSettings, PolicyRecipe, Precision
 
 # The section of a saved model's config.json that holds `offset`, `temperature` and `chat`.
 CONFIG_KEY = "rlhf"
@@ -28,42 +29,39 @@ CONFIG_KEY = "rlhf"
 
 @dataclass(frozen=True)
 class RewardRenderer:
+    """How a reward model sees text, which needs none of its weights."""
+
     name: str
     renderer: Renderer
     max_tokens: int
+    saved: dict[str, Any]
+    """What training here put in its config."""
 
     @classmethod
-    def of(cls, name: str, config: Any, chat: ChatSettings | None = None) -> "RewardRenderer":
+    def of(cls, name: str, chat: ChatSettings | None = None) -> "RewardRenderer":
         """By default, with the chat settings that the model was trained with."""
-        tokenizer = load_tokenizer(name)
-        chat = chat or ChatSettings(**getattr(config, CONFIG_KEY, {}).get("chat", {}))
-        return cls(name, Renderer(tokenizer, chat), context_length(config, tokenizer))
+        config, tokenizer = load_config(name), load_tokenizer(name)
+        saved = getattr(config, CONFIG_KEY, {})
+        chat = chat or ChatSettings(**saved.get("chat", {}))
+        return cls(name, Renderer(tokenizer, chat), context_length(config, tokenizer), saved)
 
 
 class RewardModel:
+    """A trained reward model, or any sequence classifier. Open one with `RewardModel.load`."""
+
     def __init__(
         self, name: str, placement: Placement, label: str | int | None = None, tokens: int | None = None
     ) -> None:
         """`tokens` is the budget of a micro-batch."""
         name = model_in(name)
-        is_adapter = adapter_base(name) is not None
-        model = (
-            load_merged_classifier(name)
-            if is_adapter
-            else load_model(AutoModelForSequenceClassification, name)
-        )
-        if model.config.model_type in TOO_ROUGH_IN_BF16:
-            placement = replace(placement, dtype=torch.float32)
-        view = RewardRenderer.of(name, model.config)
+        view = RewardRenderer.of(name)
+        built = build_model(Classifier(name, view.max_tokens, label), placement)
+        self.scorer, placement = built.module, built.placement
+        tokens = tokens or token_budget(self.scorer.model.config, placement.dtype, placement.device)
+        self.scorer.budget = TokenBudget(tokens, may_shrink=not placement.sharded)
         self.renderer, self.max_tokens = view.renderer, view.max_tokens
-        saved = getattr(model.config, CONFIG_KEY, {})
-        self.offset, self.temperature = saved.get("offset", 0.0), saved.get("temperature", 1.0)
+        self.offset, self.temperature = view.saved.get("offset", 0.0), view.saved.get("temperature", 1.0)
         """RL's reward is (score − offset)/temperature. `score` applies neither."""
-        self.scorer = Scorer(model, self.max_tokens, _label_index(model.config, label, name))
-        tokens = tokens or token_budget(model.config, placement.dtype, placement.device)
-        self.scorer.place(
-            placement.frozen(model, model.base_model), TokenBudget(tokens, not placement.sharded)
-        )
 
     @classmethod
     def load(
@@ -95,10 +93,16 @@ class RewardModel:
         """The calibrated probability that the completion with `score` is preferred."""
         return (1 + math.tanh((score - other_score) / self.temperature / 2)) / 2  # σ, without overflow.
 
-    def fit(self, prompts: Sequence[Prompt], completions: Sequence[list[Completion]]) -> list[Fitted | None]:
+    def fit(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[list[Completion]],
+        template_kwargs: Sequence[Variables] = (),
+    ) -> list[Fitted | None]:
         """The ids of each prompt's completions, or None where they do not fit even with fewer turns."""
+        rows = zip(prompts, completions, template_kwargs or [{}] * len(prompts), strict=True)
         return [
-            self.renderer.completions(*row, self.max_tokens) for row in zip(prompts, completions, strict=True)
+            self.renderer.completions(prompt, own, self.max_tokens, kwargs) for prompt, own, kwargs in rows
         ]
 
     def score_fitted(self, fits: Sequence[Fitted | None]) -> list[list[float] | None]:
@@ -107,12 +111,20 @@ class RewardModel:
         return [[next(scores) for _ in fit.ids] if fit else None for fit in fits]
 
 
-def _label_index(config: Any, label: str | int | None, name: str) -> int:
-    names = [str(config.id2label[index]) for index in range(config.num_labels)]
-    if label is None and len(names) == 1:
-        return 0
-    for choices in ([text.casefold() for text in names], [str(index) for index in range(len(names))]):
-        if label is not None and str(label).casefold() in choices:
-            return choices.index(str(label).casefold())
-    problem = "has several outputs" if label is None else f"has no label {label}"
-    raise UserError(f"{name} {problem}. Set `label` to the one to reward: {', '.join(names[:20])}.")
+def critic_from_reward(recipe: PolicyRecipe, tokenizer: PreTrainedTokenizerBase) -> Critic:
+    """A trainable copy of the first reward model, with its weight and calibration in the head."""
+    name, reward = next((reward.model, reward) for reward in recipe.rewards if reward.model)
+    # Loaded anew, since the copy that scores is frozen and may be rounded to bf16.
+    source = RewardModel.load(name, "fp32", "cpu", reward.label)
+    backbone = source.scorer.backbone if source.scorer.model.config.num_labels == 1 else None
+    if backbone is None or not tokenizer.get_vocab().items() <= source.renderer.tokenizer.get_vocab().items():
+        raise UserError(
+            f"critic_init: reward needs a decoder with the policy's tokenizer and one output, "
+            f"and {name} is not one. Set critic_init to policy."
+        )
+    backbone.requires_grad_(True)
+    if recipe.lora:
+        add_adapters(backbone.layers, recipe.lora)
+    head, weight = source.scorer.model.score, reward.weight / source.temperature
+    bias = (0.0 if head.bias is None else float(head.bias)) - source.offset
+    return Critic(weight * head.weight, weight * bias, backbone)

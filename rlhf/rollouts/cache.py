@@ -56,7 +56,7 @@ class Replayer:
 class DecodeCache:
     """Allocated once. Prompts end at the same column, so each step writes one column for all rows.
 
-    A step's shapes change only when rows retire, or every `column_step` columns, so that it can be replayed.
+    A step's shapes change only when rows finish, or every `column_step` columns, so that it can be replayed.
     """
 
     def __init__(

@@ -1,171 +1,197 @@
-"""From prompts to a rollout: sample, score, and add the critic's and the reference's view."""
+"""From prompts to a rollout, in three steps: run episodes, score them, and annotate them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
 
 from rlhf.core.rollout import Rollout
-from rlhf.data.rows import PromptRow
 from rlhf.models.backbone import Backbone
-from rlhf.models.language_model import LanguageModel, TokenBatch, spread
-from rlhf.models.packing import Ids, common_length
+from rlhf.models.language_model import LanguageModel, TokenBatch, scatter_actions
+from rlhf.models.packing import common_length
 from rlhf.models.policy import TokenPolicy
 from rlhf.parallel.collectives import balance_by_tokens, gather, process_count
 from rlhf.recipe.schema import GenerationSettings
-from rlhf.rollouts.episode import Episode, Score
-from rlhf.rollouts.sampler import Generations, Sampler, StopStrings, random_streams
-
-
-@dataclass(frozen=True)
-class RenderedPrompt:
-    row: PromptRow
-    ids: Ids
-    number: int
-    """The same on every process and in every step."""
+from rlhf.rollouts.episode import Episode, Score, TokenizedPrompt
+from rlhf.rollouts.sampler import Request, Sampler, StopCriteria
 
 
 @dataclass
 class Collector:
+    """Every process makes each call, and works on its own shard of the batch."""
+
     policy: TokenPolicy
     reference: LanguageModel | None
     sampler: Sampler
-    stops: StopStrings
+    stops: StopCriteria
     reward: Callable[[list[Episode]], list[Score]]
     settings: GenerationSettings
-    agrees: bool
-    """Whether sampler and learner agree to rounding, as the decode loop does in fp32. That saves a pass."""
+    sampler_matches_learner: bool
+    """Whether they agree to rounding, as the decode loop does in fp32. That saves the old policy's pass."""
     needs_distribution: bool
+    """Whether the objective takes the exact KL to the old policy."""
+
+    def collect(
+        self, prompts: Sequence[TokenizedPrompt], seed: Sequence[int]
+    ) -> tuple[Rollout, list[Episode]]:
+        """All three steps."""
+        self.score(episodes := self.run(prompts, seed))
+        return self.annotate(episodes), episodes
 
     @torch.no_grad()
-    def collect(
-        self, batch: Sequence[RenderedPrompt], seed: Sequence[int]
-    ) -> tuple[Rollout, list[tuple[Episode, Score]]]:
-        """This process's share of `batch`, which lists the prompts of all processes."""
-        prompt_costs = _prompt_costs(batch)
-        indices = balance_by_tokens([cost + self.settings.max_new_tokens for cost in prompt_costs])
-        completions, values = self._sample([batch[index].ids for index in indices], seed, indices)
-        if process_count() > 1:
-            indices, completions, values = _shared_by_length(prompt_costs, completions, values)
-        prompts = [batch[index] for index in indices]
-        prompt_ids = [prompt.ids for prompt in prompts]
-        completions, texts = self.stops.finish(prompt_ids, completions)
-        rows = [prompt.row for prompt in prompts]
-        finished = list(map(Episode, rows, texts, completions.ids, completions.finished))
-        scores = self.reward(finished)
+    def run(self, prompts: Sequence[TokenizedPrompt], seed: Sequence[int]) -> list[Episode]:
+        """This process's episodes. `prompts` lists those of all processes."""
+        # What a prompt shares with the one before is computed once.
+        ids = [prompt.ids for prompt in prompts]
+        costs = [len(own) - common_length(before, own) for before, own in pairwise([[], *ids])]
+        limit, critic = self.settings.max_new_tokens, self.policy.critic
+        shard = {index: prompts[index] for index in balance_by_tokens([cost + limit for cost in costs])}
 
-        episodes = TokenBatch(prompt_ids, completions.ids)
-        device = completions.log_prob.device
-        lengths = torch.tensor([len(ids) for ids in completions.ids], dtype=torch.long, device=device)
+        has_shared_critic = critic is not None and critic.backbone is None
+        keeps_states = has_shared_critic or (self.sampler_matches_learner and self.needs_distribution)
+        episodes = run_episodes(self.sampler, self.stops, shard, limit, seed, keeps_states)
+        if has_shared_critic and self.policy.model.owns_decode_loop:
+            self._read_values(episodes)
+        return _rebalanced(episodes, costs) if process_count() > 1 else episodes
+
+    def score(self, episodes: list[Episode]) -> None:
+        for episode, score in zip(episodes, self.reward(episodes), strict=True):
+            episode.score = score
+
+    @torch.no_grad()
+    def annotate(self, episodes: list[Episode]) -> Rollout:
+        """The episodes as [batch, time] tensors, with values and the reference's log-probabilities."""
+        tokens, device = token_batch(episodes), self.policy.model.backbone.device
+        lengths = torch.tensor(list(map(len, tokens.completions)), dtype=torch.long, device=device)
         time = torch.arange(self.settings.max_new_tokens, device=device)
-        mask, ends = time < lengths[:, None], time == lengths[:, None] - 1
-        rewards, weights = self._apply_truncation_rule(scores, completions.finished)
+        is_action = lengths.new_tensor(list(chain(*(episode.action_mask for episode in episodes)))).bool()
+        mask = scatter_actions(is_action, time < lengths[:, None])
+        ends = time == (mask * time).amax(dim=1, keepdim=True)
+        rewards, weights = self._rewards_and_weights(episodes)
+        log_prob = _by_step([episode.log_probs for episode in episodes], mask)
+
         rollout = Rollout(
-            data=episodes,
-            indices=lengths.new_tensor(indices),
-            prompt_ids=lengths.new_tensor([prompt.number for prompt in prompts]),
+            data=tokens,
+            indices=lengths.new_tensor([episode.index for episode in episodes]),
+            prompt_ids=lengths.new_tensor([episode.prompt.prompt_id for episode in episodes]),
             weights=weights.to(device),
             lengths=lengths,
             action_mask=mask,
             rewards=rewards.to(device)[:, None] * ends,
             ends=ends,
-            bootstrap=torch.zeros_like(
-                completions.log_prob
-            ),  # A completion that was truncated is terminal too.
-            values=self._values(episodes, mask) if values is None else values,
-            sampler_log_prob=completions.log_prob,
+            bootstrap=torch.zeros_like(log_prob),  # A truncated completion is terminal too.
+            values=self._values(episodes, tokens, mask),
+            sampler_log_prob=log_prob,
         )
-        if self.reference is not None:
-            reference = self.reference
-            rollout.reference_log_prob = self._by_micro_batch(
-                reference.log_prob, reference.backbone, episodes, mask
-            )
-        if self.agrees:
-            rollout.log_prob, rollout.distribution = completions.log_prob, completions.states
-        return rollout, list(zip(finished, scores, strict=True))
+        if (reference := self.reference) is not None:
+            rollout.reference_log_prob = self._forward(reference.log_prob, reference.backbone, tokens, mask)
+        if self.sampler_matches_learner:
+            rollout.log_prob = log_prob
+            if self.needs_distribution and (states := _hidden_states(episodes)) is not None:
+                rollout.distribution = scatter_actions(states, mask)
+        return rollout
 
-    def _sample(
-        self, prompts: list[Ids], seed: Sequence[int], indices: range
-    ) -> tuple[Generations, Tensor | None]:
-        """The completions and, if a shared critic can read the sampler's states, values [batch, time]."""
-        uniforms = random_streams(seed, indices, self.settings.max_new_tokens)
-        critic = self.policy.critic
-        is_shared = critic is not None and critic.backbone is None
-        keep_states = is_shared or (self.agrees and self.needs_distribution)
-        completions = self.policy.budget.retrying(lambda: self.sampler.sample(prompts, uniforms, keep_states))
-        if critic is None or not is_shared or (states := completions.states) is None:
-            return completions, None
-        return completions, self.policy.model.backbone.passes.run(lambda: critic.read(states))
+    def _read_values(self, episodes: list[Episode]) -> None:
+        """From the sampler's hidden states, which are too large to send to another process."""
+        critic, backbone, states = self.policy.critic, self.policy.model.backbone, _hidden_states(episodes)
+        assert critic is not None
+        # A process without episodes must still make the pass, if the critic is sharded.
+        given = torch.zeros(0, critic.weight.shape[1], device=backbone.device) if states is None else states
+        values = iter(backbone.passes.run(lambda: critic.read(given)).tolist())
+        for episode in episodes:
+            episode.values = [next(values) for _ in episode.log_probs]
 
-    def _apply_truncation_rule(self, scores: list[Score], finished: list[bool]) -> tuple[Tensor, Tensor]:
-        """Each row's reward and weight, both [batch]."""
-        rewards = torch.tensor([score.total or 0.0 for score in scores])
-        weights = torch.tensor([float(score.total is not None) for score in scores])
-        cut_off = ~torch.tensor(finished, dtype=torch.bool)
+    def _rewards_and_weights(self, episodes: list[Episode]) -> tuple[Tensor, Tensor]:
+        """Both [batch], by the rule in `generation.truncated`."""
+        rewards = torch.tensor([episode.score.total or 0.0 for episode in episodes])
+        weights = torch.tensor([float(episode.score.total is not None) for episode in episodes])
+        truncated = torch.tensor([not episode.finished for episode in episodes], dtype=torch.bool)
         if self.settings.truncated == "penalise":
-            rewards[cut_off] -= self.settings.truncation_penalty
+            rewards[truncated] -= self.settings.truncation_penalty
         elif self.settings.truncated == "mask":
-            weights[cut_off] = 0
+            weights[truncated] = 0
         return rewards, weights
 
-    def _values(self, episodes: TokenBatch, mask: Tensor) -> Tensor | None:
+    def _values(self, episodes: list[Episode], tokens: TokenBatch, mask: Tensor) -> Tensor | None:
         """[batch, time]"""
-        critic, backbone = self.policy.critic, self.policy.model.backbone
-        if critic is None:
+        if (critic := self.policy.critic) is None:
             return None
-        backbone = critic.backbone or backbone
-        return self._by_micro_batch(
-            lambda part: critic.read(backbone(*part.contexts())), backbone, episodes, mask
-        )
+        if all(gather([all(episode.values is not None for episode in episodes)])):
+            return _by_step([episode.values or [] for episode in episodes], mask)
+        backbone = critic.backbone or self.policy.model.backbone
+        return self._forward(lambda part: critic.read(part.states(backbone)), backbone, tokens, mask)
 
-    def _by_micro_batch(
-        self,
-        by_action: Callable[[TokenBatch], Tensor],
-        backbone: Backbone,
-        episodes: TokenBatch,
-        mask: Tensor,
+    def _forward(
+        self, by_action: Callable[[TokenBatch], Tensor], backbone: Backbone, tokens: TokenBatch, mask: Tensor
     ) -> Tensor:
-        """[batch, time] from a function that runs `backbone` and gives [actions]."""
+        """[batch, time] from a function that runs `backbone` on a micro-batch and gives [actions]."""
         budget, result = self.policy.budget, torch.zeros_like(mask, dtype=torch.float32)
 
         def run(part: TokenBatch) -> Tensor:
             return backbone.passes.run(lambda: by_action(part))
 
         def fill() -> None:
-            for rows in episodes.split(budget.tokens, backbone, idle=run):
-                result[rows] = spread(run(episodes[rows]), mask[rows])
+            for rows in tokens.split(budget.tokens, backbone, idle=run):
+                result[rows] = scatter_actions(run(tokens[rows]), mask[rows])
 
         budget.retrying(fill)
         return result
 
 
-def _prompt_costs(batch: Sequence[RenderedPrompt]) -> list[int]:
-    """In tokens. What a prompt shares with the one before is computed once."""
-    ids = [prompt.ids for prompt in batch]
-    return [len(own) - common_length(before, own) for before, own in pairwise([[], *ids])]
+def run_episodes(
+    sampler: Sampler,
+    stops: StopCriteria,
+    prompts: dict[int, TokenizedPrompt],
+    max_new_tokens: int,
+    seed: Sequence[int],
+    hidden_states: bool = False,
+) -> list[Episode]:
+    """One episode of one turn for each prompt. `prompts` is by index, which picks the random stream."""
+    requests = [Request(prompt.ids, max_new_tokens, [*seed, index]) for index, prompt in prompts.items()]
+    generations = sampler.generate(requests, hidden_states)
+    episodes = []
+    for (index, prompt), generation in zip(prompts.items(), generations, strict=True):
+        text, length = stops.text(prompt.ids, generation.ids), len(generation.ids)
+        episodes.append(
+            Episode(
+                prompt,
+                index,
+                completion_ids=generation.ids,
+                action_mask=[True] * length,
+                log_probs=generation.log_probs,
+                policy_versions=[generation.policy_version] * length,
+                finish_reason=generation.finish_reason,
+                text=text,
+                answer=text,
+                hidden_states=generation.hidden_states,
+            )
+        )
+    return episodes
 
 
-def _shared_by_length(
-    prompt_costs: list[int], completions: Generations, values: Tensor | None
-) -> tuple[range, Generations, Tensor | None]:
-    """All processes' completions, dealt again by their real lengths. The states are too large to send."""
-    own = (
-        completions.ids,
-        completions.finished,
-        completions.log_prob.cpu(),
-        None if values is None else values.cpu(),
+def token_batch(episodes: Sequence[Episode]) -> TokenBatch:
+    return TokenBatch(
+        [episode.prompt.ids for episode in episodes],
+        [episode.completion_ids for episode in episodes],
+        [episode.action_mask for episode in episodes],
     )
-    by_process = list(zip(*gather([own]), strict=True))
-    ids, finished = (list(chain(*shares)) for shares in by_process[:2])
-    indices = balance_by_tokens(
-        [cost + len(completion) for cost, completion in zip(prompt_costs, ids, strict=True)]
-    )
-    rows = slice(indices.start, indices.stop)
 
-    def pick(shares: tuple[Tensor, ...]) -> Tensor:
-        return torch.cat(shares)[rows].to(completions.log_prob.device)
 
-    dealt = Generations(ids[rows], finished[rows], pick(by_process[2]), states=None)
-    return indices, dealt, None if values is None else pick(by_process[3])
+def _by_step(by_episode: list[list[float]], mask: Tensor) -> Tensor:
+    """[batch, time] from a number for each action."""
+    return scatter_actions(torch.tensor(list(chain(*by_episode)), device=mask.device), mask)
+
+
+def _hidden_states(episodes: list[Episode]) -> Tensor | None:
+    """[actions, width], if every episode has them."""
+    states = [episode.hidden_states for episode in episodes if episode.hidden_states is not None]
+    return torch.cat(states) if states and len(states) == len(episodes) else None
+
+
+def _rebalanced(episodes: list[Episode], prompt_costs: list[int]) -> list[Episode]:
+    """This process's shard of all processes' episodes, now that their real lengths are known."""
+    everyone = gather([replace(episode, hidden_states=None) for episode in episodes])
+    costs = [cost + len(episode.completion_ids) for cost, episode in zip(prompt_costs, everyone, strict=True)]
+    return [everyone[index] for index in balance_by_tokens(costs)]

@@ -1,7 +1,7 @@
 """The built-in engine: our own decode loop or, for models that it cannot drive, `generate`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,37 +11,99 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from rlhf.core.token_budget import TokenBudget
-from rlhf.models.build import Placement, Skeleton
-from rlhf.models.language_model import LanguageModel
+from rlhf.models.checks import DECODED_IN_CHECK, failure, is_close, probes_for, report_fallback
+from rlhf.models.language_model import LanguageModel, TokenBatch
 from rlhf.models.memory import decode_batches
 from rlhf.models.packing import Ids, pad, split_by_budget
-from rlhf.parallel.fsdp import gathered
 from rlhf.rollouts.cache import DecodeCache, Replayer, Step, record_graph
 from rlhf.rollouts.prepacked import prepacked_layers, prepacked_linear
-from rlhf.rollouts.sampler import Generations, Sampler, StopStrings, draw
+from rlhf.rollouts.sampler import Generation, Request, StopCriteria, draw, random_streams
 
 # So the start-up check, which is shorter, makes no second copy of a model in fp32.
 STEPS_WORTH_PREPACKING = 4
 
 
-def build_sampler(
-    model: LanguageModel, stop_ids: Sequence[int], budget: TokenBudget, stops: StopStrings | None = None
-) -> Sampler:
-    """The decode loop retires a row at its stop string. Only `stops.finish` cuts completions exactly."""
-    if model.owns_decode_loop:
-        return DecodeLoop(model, stop_ids, budget, stops if stops and stops.strings else None)
-    return PlainSampler(model, stop_ids, budget)
+WholeModel = Callable[[], AbstractContextManager[LanguageModel]]
+"""Gathers one whole copy of a sharded model, so that no token waits for another process."""
+
+
+class Engine:
+    """The built-in `Sampler`. It runs the trainer's own modules, in the trainer's process."""
+
+    def __init__(
+        self, model: LanguageModel, stops: StopCriteria, budget: TokenBudget, gather: WholeModel | None = None
+    ) -> None:
+        self._stops, self._budget, self._gather = stops, budget, gather
+        self._replayer = Replayer(SYNC_SETTINGS[model.backbone.device.type].record)
+        self.update_weights(model, version=0)
+
+    def update_weights(self, model: LanguageModel, version: int) -> None:
+        """Nothing is copied, since the optimizer writes into the modules that this runs."""
+        self._model, self._version = model, version
+
+    def generate(self, requests: Sequence[Request], hidden_states: bool = False) -> list[Generation]:
+        """Every process must call it, if the model is sharded."""
+        prompts = [request.prompt_ids for request in requests]
+        longest = max((request.max_new_tokens for request in requests), default=1)
+        uniforms = random_streams([request.seed for request in requests], longest)
+        with self._gather() if self._gather else nullcontext(self._model) as model:
+            decoder = self._decoder(model)
+            batch = self._budget.retrying(lambda: decoder.sample(prompts, uniforms, hidden_states))
+        return [self._generation(batch, row, request) for row, request in enumerate(requests)]
+
+    def _decoder(self, model: LanguageModel) -> "DecodeLoop | PlainSampler":
+        if not model.owns_decode_loop:
+            return PlainSampler(model, self._stops.ids, self._budget)
+        strings = self._stops if self._stops.strings else None
+        return DecodeLoop(model, self._stops.ids, self._budget, strings, self._replayer)
+
+    def _generation(self, batch: "DecodedBatch", row: int, request: Request) -> Generation:
+        ids = batch.ids[row][: request.max_new_tokens]
+        end = self._stops.string_end(request.prompt_ids, ids)
+        has_stopped, length = end is not None or ids[-1] in self._stops.ids, end or len(ids)
+        return Generation(
+            ids[:length],
+            batch.log_prob[row, :length].tolist(),
+            "stop" if has_stopped else "length",
+            self._version,
+            None if batch.states is None else batch.states[row, :length],
+        )
+
+
+@dataclass
+class DecodedBatch:
+    """Rows that were decoded together."""
+
+    ids: list[Ids]
+    """Each up to its first stop token."""
+    finished: list[bool]
+    log_prob: Tensor
+    """[batch, time] In main memory, and meaningless past a row's end."""
+    states: Tensor | None
+    """[batch, time, width] The hidden state that each token was drawn from, if asked for and at hand."""
+
+    @classmethod
+    def cut_at_stops(
+        cls, tokens: Tensor, stop_ids: Sequence[int], log_prob: Tensor, states: Tensor | None
+    ) -> "DecodedBatch":
+        """From `tokens` [batch, time], in which anything may follow a stop token."""
+        stops = torch.isin(tokens, tokens.new_tensor(stop_ids))
+        finished = stops.any(dim=1)
+        lengths = torch.where(finished, stops.int().argmax(dim=1) + 1, tokens.shape[1])
+        ids = [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
+        return cls(ids, finished.tolist(), log_prob.cpu(), states)
 
 
 @dataclass(frozen=True)
 class SyncSettings:
-    """How often shapes change. On a GPU, a look waits for the device, and a change is a new recording."""
+    """How often shapes change. On a GPU, a sync waits for the device, and a change is a new recording."""
 
     interval: int
-    """Steps between looks at which rows have finished."""
+    """Steps between syncs, in which the host learns which sequences have finished."""
     drop_at: float
     """The share of finished rows at which they are dropped. Until then their tokens are ignored."""
     column_step: int
+    """The cache is read in multiples of this many columns."""
     record: Callable[[Step], Step] | None
 
 
@@ -49,21 +111,23 @@ SYNC_SETTINGS = {"cpu": SyncSettings(1, 0, 1, None), "cuda": SyncSettings(16, 0.
 
 
 class DecodeLoop:
-    """Prefills each distinct prefix once, retires finished rows, and keeps what the passes already know."""
+    """Prefills each distinct prefix once, drops finished rows, and keeps what the passes already know."""
 
     def __init__(
         self,
         model: LanguageModel,
         stop_ids: Sequence[int],
         budget: TokenBudget,
-        stops: StopStrings | None = None,
+        stops: StopCriteria | None = None,
+        replayer: Replayer | None = None,
     ) -> None:
+        """With `stops`, a row also ends at a stop string, though not always at the very token."""
         self.model, self.stop_ids, self.budget, self._stops = model, stop_ids, budget, stops
         self._sync = SYNC_SETTINGS[model.backbone.device.type]
-        self._replayer = Replayer(self._sync.record)
+        self._replayer = replayer or Replayer(self._sync.record)
 
     @torch.no_grad()
-    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Generations:
+    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> DecodedBatch:
         backbone = self.model.backbone
         uniforms = uniforms.to(backbone.device)
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
@@ -74,7 +138,7 @@ class DecodeLoop:
                 self._decode(prompts, rows, uniforms, (tokens, log_prob, states))
             finally:
                 self._replayer.forget()
-        return Generations.cut_at_stops(tokens, self.stop_ids, log_prob, states)
+        return DecodedBatch.cut_at_stops(tokens, self.stop_ids, log_prob, states)
 
     def _new_states(self, *shape: int) -> Tensor:
         weight = self.model.model.get_output_embeddings().weight
@@ -121,7 +185,7 @@ class DecodeLoop:
                 if syncs and self._stops:
                     written = all_tokens[live, : step + 1].tolist()
                     finished |= finished.new_tensor(
-                        [self._stops.is_in_tail(ids, sync.interval) for ids in written]
+                        [self._stops.has_string_in_tail(ids, sync.interval) for ids in written]
                     )
                 known_finished = int(finished.sum()) if syncs else 0
                 if step == steps - 1 or known_finished == len(live):
@@ -141,13 +205,13 @@ class PlainSampler:
     budget: TokenBudget
 
     @torch.no_grad()
-    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Generations:
+    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> DecodedBatch:
         uniforms = uniforms.to(self.model.backbone.device)
         tokens, log_prob = torch.zeros_like(uniforms, dtype=torch.long), torch.zeros_like(uniforms)
         with self._plain_model(uniforms.shape[1]):
             for rows in decode_batches(self.model.model, prompts, uniforms.shape[1], self.budget.share):
                 tokens[rows], log_prob[rows] = self._generate([prompts[row] for row in rows], uniforms[rows])
-        return Generations.cut_at_stops(tokens, self.stop_ids, log_prob, states=None)
+        return DecodedBatch.cut_at_stops(tokens, self.stop_ids, log_prob, states=None)
 
     def _generate(self, prompts: list[Ids], uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens and log-probabilities, [rows, time] like `uniforms`."""
@@ -183,19 +247,16 @@ class PlainSampler:
             vars(layer).pop("forward", None)
 
 
-@dataclass
-class GatheringSampler:
-    """Each process gathers one whole copy, so that no token waits for another process."""
+@torch.no_grad()
+def check_decode_loop(model: LanguageModel) -> None:
+    """Turn the decode loop on, if it gives the hidden states of the packed pass. `model` is in fp32."""
 
-    skeleton: Skeleton[LanguageModel]
-    placement: Placement
-    stop_ids: Sequence[int]
-    budget: TokenBudget
-    stops: StopStrings
+    def agrees() -> bool:
+        probes = probes_for(model.backbone.config)
+        uniforms = random_streams([[0, row] for row in range(len(probes))], DECODED_IN_CHECK)
+        batch = DecodeLoop(model, [], TokenBudget(512)).sample(probes, uniforms, keep_states=True)
+        assert batch.states is not None
+        return is_close(batch.states.flatten(0, 1), model(TokenBatch(probes, batch.ids))[0])
 
-    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Generations:
-        with self.skeleton.filled(
-            partial(gathered, dtype=self.placement.dtype), self.placement.device
-        ) as model:
-            sampler = build_sampler(model, self.stop_ids, self.budget, self.stops)
-            return sampler.sample(prompts, uniforms, keep_states)
+    if model.chunks_head and model.backbone.packed:
+        model.owns_decode_loop = report_fallback(model.backbone, "the decode loop", failure(agrees))

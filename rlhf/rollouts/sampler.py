@@ -1,8 +1,8 @@
-"""The `Sampler` interface, and what all samplers share: random streams, the draw, and stop strings."""
+"""The `Sampler` interface, and what all samplers share: random streams, the draw, and where to stop."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -11,46 +11,84 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.models.chat import Renderer
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.packing import Ids
+from rlhf.rollouts.episode import FinishReason
 
 DRAW_BLOCK = 256
 
 
-@dataclass
-class Generations:
-    ids: list[Ids]
-    """As sampled. A completion that finished ends with its stop token."""
-    finished: list[bool]
-    """False where the length limit cut the completion off."""
-    log_prob: Tensor
-    """[batch, time] Meaningless past a completion's end."""
-    states: Tensor | None
-    """[batch, time, width] The hidden state that each token was drawn from, if asked for and at hand."""
+@dataclass(frozen=True)
+class Request:
+    """One completion to sample."""
 
-    @property
-    def without_stops(self) -> list[Ids]:
-        return [ids[:-1] if finished else ids for ids, finished in zip(self.ids, self.finished, strict=True)]
+    prompt_ids: Ids
+    max_new_tokens: int
+    seed: Sequence[int]
+    """It names the request's own random stream, so the result does not depend on the rest of the batch."""
 
-    @classmethod
-    def cut_at_stops(
-        cls, tokens: Tensor, stop_ids: Sequence[int], log_prob: Tensor, states: Tensor | None
-    ) -> "Generations":
-        """From `tokens` [batch, time], in which anything may follow a stop token."""
-        stops = torch.isin(tokens, tokens.new_tensor(stop_ids))
-        finished = stops.any(dim=1)
-        lengths = torch.where(finished, stops.int().argmax(dim=1) + 1, tokens.shape[1])
-        ids = [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
-        return cls(ids, finished.tolist(), log_prob, states)
+
+@dataclass(frozen=True)
+class Generation:
+    """A sampler's answer to a request."""
+
+    ids: Ids
+    """As sampled. One that finished ends with its stop token, or with the end of its stop string."""
+    log_probs: list[float]
+    finish_reason: FinishReason
+    policy_version: int
+    hidden_states: Tensor | None = None
+    """[tokens, width] What each token was drawn from, if that was asked for and is at hand."""
 
 
 class Sampler(Protocol):
-    def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> Generations:
-        """Sample from the policy's present weights. Row i's token t is decided by `uniforms[i, t]`."""
+    """Token ids in, token ids out. `rollouts.engine.Engine` is the built-in one."""
+
+    def generate(self, requests: Sequence[Request], hidden_states: bool = False) -> list[Generation]:
+        """One generation for each request, in order."""
+
+    def update_weights(self, model: LanguageModel, version: int) -> None:
+        """Sample from `model`'s present weights from now on. They have taken `version` steps."""
 
 
-def random_streams(seed: Sequence[int], indices: Iterable[int], length: int) -> Tensor:
-    """[places, length] Uniform numbers that depend on the seed and the place, not on a row's neighbours."""
-    rows = [np.random.default_rng([*seed, index]).random(length, dtype=np.float32) for index in indices]
+@dataclass(frozen=True)
+class StopCriteria:
+    """A completion ends at a stop token, or at the token that completes a stop string."""
+
+    renderer: Renderer
+    ids: Sequence[int]
+    strings: Sequence[str] = ()
+
+    def has_string_in_tail(self, ids: Ids, new: int) -> bool:
+        """Whether one is found among the `new` last tokens, or reaches into them."""
+        longest = max(len(string.encode()) for string in self.strings)
+        return self._string_start(self.renderer.decode(ids[-new - longest :])) is not None
+
+    def string_end(self, prompt: Ids, ids: Ids) -> int | None:
+        """How many of `ids` it takes to complete a stop string, if any does."""
+
+        def has_stopped(length: int) -> bool:
+            return self._string_start(self._decode(prompt, ids[:length])) is not None
+
+        if not (self.strings and has_stopped(len(ids))):
+            return None
+        return bisect_left(range(len(ids) + 1), True, key=has_stopped)
+
+    def text(self, prompt: Ids, ids: Ids) -> str:
+        """The completion as written, without its stop token or string."""
+        text = self._decode(prompt, ids)
+        return text[: self._string_start(text)]
+
+    def _decode(self, prompt: Ids, ids: Ids) -> str:
+        return self.renderer.decode_completion(prompt, ids[:-1] if ids and ids[-1] in self.ids else ids)
+
+    def _string_start(self, text: str) -> int | None:
+        return min((start for string in self.strings if (start := text.find(string)) >= 0), default=None)
+
+
+def random_streams(seeds: Sequence[Sequence[int]], length: int) -> Tensor:
+    """[seeds, length] Uniform numbers. Each row depends on its own seed alone."""
+    rows = [np.random.default_rng(seed).random(length, dtype=np.float32) for seed in seeds]
     return torch.from_numpy(np.array(rows, dtype=np.float32).reshape(-1, length))
 
 
@@ -73,34 +111,3 @@ def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     cells = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, masses.shape[1] - 1)
     start, end = edges.gather(1, cells), edges.gather(1, cells + 1)
     return cells, ((points - start) / (end - start)).clamp_(max=1 - 2**-24)
-
-
-@dataclass(frozen=True)
-class StopStrings:
-    renderer: Renderer
-    strings: Sequence[str]
-
-    def is_in_tail(self, ids: Ids, new: int) -> bool:
-        """Whether one is found among the `new` last tokens, or reaches into them."""
-        longest = max(len(string.encode()) for string in self.strings)
-        return self._start_in(self.renderer.decode(ids[-new - longest :])) is not None
-
-    def finish(self, prompts: list[Ids], completions: Generations) -> tuple[Generations, list[str]]:
-        """The completions cut at their stop strings, and each one's text without its stop token or string."""
-        ids, finished, texts = list(completions.ids), list(completions.finished), []
-        for row, (prompt, written) in enumerate(zip(prompts, completions.without_stops, strict=True)):
-            text = self.renderer.decode_completion(prompt, written)
-            if self._start_in(text) is not None:
-                ids[row], finished[row] = written[: self._length(prompt, written)], True
-                text = self.renderer.decode_completion(prompt, ids[row])
-            texts.append(text[: self._start_in(text)])
-        return replace(completions, ids=ids, finished=finished), texts
-
-    def _length(self, prompt: Ids, ids: Ids) -> int:
-        def has_stopped(length: int) -> bool:
-            return self._start_in(self.renderer.decode_completion(prompt, ids[:length])) is not None
-
-        return bisect_left(range(len(ids) + 1), True, key=has_stopped)
-
-    def _start_in(self, text: str) -> int | None:
-        return min((at for string in self.strings if (at := text.find(string)) >= 0), default=None)

@@ -10,37 +10,37 @@ from rlhf.core.kl import log_ratio
 from rlhf.core.rollout import Rollout
 from rlhf.core.statistics import weighted
 from rlhf.models.chat import Renderer
-from rlhf.rollouts.episode import Episode, Score
+from rlhf.rollouts.episode import Episode
 
 Sample = dict[str, Any]
 
 
-def describe_samples(rollout: Rollout, scored: list[tuple[Episode, Score]]) -> list[Sample]:
+def describe_samples(rollout: Rollout, episodes: list[Episode]) -> list[Sample]:
     has_reference = rollout.reference_log_prob is not None
     kl = log_ratio(rollout).sum(dim=1).tolist() if has_reference else [None] * len(rollout)
     log_prob = weighted(rollout.sampler_log_prob, rollout.action_mask).sum(dim=1).tolist()
     dropped = (rollout.weights == 0).tolist()
     return [
         {
-            "prompt": completion.row.prompt,
-            "completion": completion.text,
-            "reward": score.total,
-            "rewards": score.parts,
+            "prompt": episode.row.prompt,
+            "completion": episode.text,
+            "reward": episode.score.total,
+            "rewards": episode.score.parts,
             "reference_kl": kl[row],
             "log_prob": log_prob[row],
-            "length": len(completion.ids),
-            "repetition": repetition(completion.ids),
-            "finished": completion.finished,
+            "length": len(episode.completion_ids),
+            "repetition": repetition(episode.completion_ids),
+            "finished": episode.finished,
             "dropped": dropped[row],
         }
-        for row, (completion, score) in enumerate(scored)
+        for row, episode in enumerate(episodes)
     ]
 
 
 def add_tokens(
     samples: list[Sample], rollout: Rollout, renderer: Renderer, first: int, advantages: Tensor | None = None
 ) -> None:
-    """For the `first` places of the whole batch, what a report shades. `advantages` is [batch, time]."""
+    """For the `first` rows of the whole batch, what a report shades. `advantages` is [batch, time]."""
     kl = None if rollout.reference_log_prob is None else log_ratio(rollout)
     for row in (rollout.indices < first).nonzero()[:, 0].tolist():
         ids = rollout.data.completions[row]
@@ -57,7 +57,7 @@ def repetition(ids: list[int]) -> float:
 
 
 def summarise_samples(samples: list[Sample]) -> dict[str, Any]:
-    """`reward` is the weighted sum, before any charge for KL or for being truncated."""
+    """`reward` is the weighted sum, before the KL and truncation penalties."""
     rewards = [sample["reward"] for sample in samples if sample["reward"] is not None]
     tokens = sum(sample["length"] for sample in samples)
     parts = {name: _mean(sample["rewards"][name] for sample in samples) for name in samples[0]["rewards"]}

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.recipe.schema import Recipe
+from rlhf.recipe.stored import differences, keys_set_by_user, keys_set_in_format_1, with_stored_defaults
 from rlhf.recipe.yaml_text import to_yaml
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.disk import (
@@ -25,15 +26,17 @@ from rlhf.runs.disk import (
     to_json,
     write_text,
 )
-from rlhf.runs.identity import differences, with_new_keys
+from rlhf.runs.identity import stored_keys, upgraded
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "run.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "evaluations.jsonl")
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder: its model, logs, checkpoints and summary."""
+
     path: Path
 
     @property
@@ -90,7 +93,18 @@ class Run:
 
     def changes(self, identity: dict[str, Any]) -> list[str]:
         """The keys in which `identity` differs from this run's."""
-        return differences(with_new_keys(self.identity, identity), identity)
+        return differences(upgraded(self.identity), identity)
+
+    def with_stored_defaults(self, recipe: Recipe) -> Recipe:
+        """If this run has begun, `recipe` with the defaults that it began with. Each stage has its own."""
+        stages = {
+            name: Run(self.path / "stages" / name).with_stored_defaults(stage)
+            for name, stage in recipe.stages.items()
+        }
+        recipe = recipe.model_copy(update={"stages": stages})
+        if (set_then := self._set_keys()) is None:
+            return recipe
+        return with_stored_defaults(recipe, stored_keys(self.identity), [*set_then, "steps", "epochs"])
 
     def is_done(self, identity: dict[str, Any]) -> bool:
         """Refuses a folder that holds anything but this run, a shorter one, or one that took no step."""
@@ -135,9 +149,11 @@ class Run:
     def claim(self, recipe: Recipe, identity: dict[str, Any]) -> None:
         """From here on, the folder holds this run, unfinished."""
         self.path.mkdir(parents=True, exist_ok=True)
+        set_keys = self._set_keys() or keys_set_by_user(recipe)
         for result in ("summary.json", "eval.json"):
             (self.path / result).unlink(missing_ok=True)
         marker = {"rlhf_run": True, "format_version": FORMAT_VERSION, "identity": identity}
+        marker["set_keys"] = set_keys
         write_text(self.path / MARKER, to_json(marker, indent=2))
         write_text(self.path / "recipe.yaml", to_yaml(recipe.model_dump(mode="json")))
 
@@ -181,7 +197,7 @@ class Run:
         write_text(self.path / "summary.json", to_json(summary, indent=2))
 
     def copy_result(self, source: "Run") -> None:
-        """Become a copy of a finished run, less its checkpoints."""
+        """Become a copy of a finished run, without its checkpoints."""
         shutil.rmtree(partial(self.path), ignore_errors=True)
         shutil.copytree(source.path, partial(self.path), ignore=shutil.ignore_patterns("checkpoints"))
         commit(self.path)
@@ -191,6 +207,15 @@ class Run:
         if identity["steps"] is None:
             return stored["steps"] is None and (identity["epochs"] or 1) > (stored["epochs"] or 1)
         return identity["steps"] > (stored["steps"] or self.checkpoints.planned_steps())
+
+    def _set_keys(self) -> list[str] | None:
+        """Those that the user set, if the run has begun."""
+        if (marker := self._marker()) is None or not (self.finished or self.has_steps):
+            return None
+        if marker["format_version"] == 1:
+            return keys_set_in_format_1(stored_keys(self.identity))
+        refuse_newer(self.path, marker["format_version"], FORMAT_VERSION)
+        return marker["set_keys"]
 
     def _marker(self) -> dict[str, Any] | None:
         marker = read_object(self.path / MARKER)

@@ -10,7 +10,7 @@ from pydantic_core import PydanticSerializationError
 from rlhf.errors import UserError
 from rlhf.recipe.paths import adapter_base, is_template_source, rewards_and_judge
 from rlhf.recipe.schema import LanguageRecipe, Recipe
-from rlhf.recipe.validation import validate
+from rlhf.recipe.stored import with_added_keys
 from rlhf.runs.disk import digest
 
 BLOCKS, BLOCK_SIZE = 1024, 4096
@@ -59,32 +59,18 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
     return identity
 
 
-def with_new_keys(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """An identity that an earlier release stored, with the defaults of the keys that were added since."""
-    keys = {key: value for key, value in stored.items() if key not in (_BESIDE_WEIGHTS, "stages")}
-    identity = validate(keys).model_dump(mode="json", exclude=HOW_TO_RUN)
-    identity[_BESIDE_WEIGHTS] = stored.get(_BESIDE_WEIGHTS, given.get(_BESIDE_WEIGHTS))
-    # Such a run set no pairs aside, so it also answers a recipe that asks for none.
-    if stored["task"] == "reward" and given.get("data", {}).get("validation_share") == 0:
-        identity["data"]["validation_share"] = stored["data"].get("validation_share", 0)
-    stages = given.get("stages", {})
-    return identity | {
-        "stages": {
-            name: with_new_keys(stage, stages.get(name, {})) for name, stage in stored["stages"].items()
-        }
+def stored_keys(identity: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's own keys in a stored identity."""
+    return {key: value for key, value in identity.items() if key not in (_BESIDE_WEIGHTS, "stages")}
+
+
+def upgraded(identity: dict[str, Any]) -> dict[str, Any]:
+    """An identity that an earlier release stored, with the keys that were added since."""
+    keys = {
+        key: value for key, value in with_added_keys(stored_keys(identity)).items() if key not in HOW_TO_RUN
     }
-
-
-def differences(stored: Any, given: Any, key: str = "") -> list[str]:
-    """The dotted keys at which two identities differ."""
-    if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
-        stored, given = dict(enumerate(stored)), dict(enumerate(given))
-    if not (isinstance(stored, dict) and isinstance(given, dict)):
-        return [] if stored == given else [key[:-1]]
-    names = {**stored, **given}
-    return [
-        found for name in names for found in differences(stored.get(name), given.get(name), f"{key}{name}.")
-    ]
+    stages = {name: upgraded(stage) for name, stage in identity["stages"].items()}
+    return identity | keys | {"stages": stages}
 
 
 def _code(reference: str) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor
 from rlhf.core.algorithms import CustomEstimator, CustomObjective
 from rlhf.core.learner import Learner
 from rlhf.core.objectives import PenalisedRatio
-from rlhf.core.optimizer import lr_factor
+from rlhf.core.optimizer import BestWeights, lr_factor
 from rlhf.core.settings import OptimizerSettings
 from rlhf.core.state import State, Stateful
 from rlhf.core.token_budget import TO_SAVE_MEMORY, is_out_of_memory
@@ -54,6 +54,8 @@ class Trainer(ABC):
 
     steps: int
     sharded = False
+    best: BestWeights | None = None
+    """If the run saves its best weights, and not its last."""
     callback: "EvaluationCallback | None" = None
     device = torch.device("cpu")
     dtype = torch.float32
@@ -100,7 +102,7 @@ class Trainer(ABC):
         return {"progress": Part(self, None)}
 
     def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
-        """Views of all that is large, to save or to load into, less what `changed` keys make useless."""
+        """Views of all that is large, to save or load into, without what `changed` keys make useless."""
         return {}
 
     def after_loading(self) -> None:  # noqa: B027

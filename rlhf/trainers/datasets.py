@@ -1,36 +1,77 @@
 """A run's rows, fitted to its length limits. Only their text is held: ids are made when a step needs them."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import accumulate, zip_longest
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, Generic, NamedTuple
 
-from rlhf.data.cursor import GroupedCursor, grouped_batches
+from rlhf.data.cursor import DataCursor
+from rlhf.data.reading import RowCounts
 from rlhf.data.rows import CompletionRow, Pair, PromptRow, text_of
-from rlhf.data.splits import Splits
+from rlhf.data.splits import Row, Splits
 from rlhf.errors import UserError
-from rlhf.models.chat import Fitted, Renderer, keep_fitting
+from rlhf.models.chat import Fitted, Renderer
 from rlhf.models.loading import context_length, load_config, load_tokenizer
 from rlhf.models.packing import Ids, common_length
 from rlhf.recipe.paths import model_in
-from rlhf.recipe.schema import ChatSettings, EvalRecipe, PolicyRecipe, RewardRecipe, SupervisedRecipe
+from rlhf.recipe.schema import (
+    ChatSettings,
+    EvalRecipe,
+    PolicyRecipe,
+    SftRecipe,
+    SupervisedRecipe,
+)
 from rlhf.rewards.model import RewardRenderer
-from rlhf.rollouts.collector import RenderedPrompt
+from rlhf.rollouts.episode import TokenizedPrompt
 
 SAMPLED_PROMPTS = 200
 
 
+class FittedRows(Generic[Row]):
+    """The rows that fit a limit. Those that lost turns or were left out are counted and reported."""
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        split: str,
+        fit: Callable[[Row], Fitted | None],
+        limit: str,
+        observe: Callable[[list[Ids]], object] = lambda texts: None,
+    ) -> None:
+        """`split` and `limit` are for messages. `observe` sees the ids of each row that is kept."""
+        self.rows: list[Row] = []
+        self.longest = 0
+        counts = RowCounts(f"{split} rows")
+        for row in counts.each(rows, "Measuring lengths"):
+            try:
+                fitted = fit(row)
+            except UserError as error:
+                raise UserError(f"{row.where}: {error}") from error
+            if fitted is None:
+                counts.drop(f"do not fit {limit}", row.where)
+                continue
+            if fitted.shortened:
+                counts.note(f"lost their oldest turns to fit {limit}", row.where)
+            self.rows.append(row)
+            self.longest = max(self.longest, *map(len, fitted.ids))
+            observe(fitted.ids)
+        counts.report()
+
+
+def describe_limit(tokens: int, key: str) -> str:
+    return f"{tokens} tokens ({key}, or the model's limit)"
+
+
 class Prompts:
-    """The rows that, with a completion of the greatest length, fit the policy and every reward model."""
+    """The prompts that, with a completion of the greatest length, fit the policy and every reward model."""
 
     def __init__(
         self,
         rows: list[PromptRow],
-        name: str,
+        split: str,
         renderer: Renderer,
         recipe: PolicyRecipe | EvalRecipe,
-        judges: list[RewardRenderer],
+        scorers: list[RewardRenderer],
     ) -> None:
         context = context_length(load_config(recipe.model), renderer.tokenizer)
         new_tokens = recipe.generation.max_new_tokens
@@ -39,95 +80,107 @@ class Prompts:
                 f"generation.max_new_tokens is {new_tokens}, but the model takes {context} tokens in all."
             )
         self._renderer, self._limit = renderer, min(recipe.data.max_prompt_tokens, context - new_tokens)
-        self._rooms = [(judge, _room_for_prompt(judge, renderer, rows, new_tokens)) for judge in judges]
-        limit = f"{self._limit} tokens (data.max_prompt_tokens, or the model's limit)"
+        self._rooms = [(scorer, _room_for_prompt(scorer, renderer, rows, new_tokens)) for scorer in scorers]
+        limit = describe_limit(self._limit, "data.max_prompt_tokens")
         if self._rooms:
             room = min(room for _, room in self._rooms)
             limit += f", or the {room} that a reward model has left beside generation.max_new_tokens"
 
-        self._rows: list[tuple[PromptRow, int]] = []
-        self.longest = 0
-        numbers: dict[int, int] = {}
-        for row, fit in keep_fitting(rows, self._fit, limit, name):
-            self._rows.append((row, numbers.setdefault(hash(tuple(fit.ids[0])), len(numbers))))
-            self.longest = max(self.longest, len(fit.ids[0]))
+        hashes: list[int] = []
+        fitted = FittedRows(rows, split, self._fit, limit, lambda texts: hashes.append(hash(tuple(texts[0]))))
+        self._rows, self.longest = fitted.rows, fitted.longest
+        distinct: dict[int, int] = {}
+        self._prompt_ids = [distinct.setdefault(key, len(distinct)) for key in hashes]
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> RenderedPrompt:
-        row, number = self._rows[index]
-        fit = self._renderer.prompt(row.prompt, self._limit)
+    def __getitem__(self, index: int) -> TokenizedPrompt:
+        fit = self._renderer.prompt((row := self._rows[index]).prompt, self._limit, row.template_kwargs)
         assert fit is not None
-        return RenderedPrompt(row, fit.ids[0], number)
+        return TokenizedPrompt(row, fit.ids[0], self._prompt_ids[index])
 
     def _fit(self, row: PromptRow) -> Fitted | None:
-        own = self._renderer.prompt(row.prompt, self._limit)
-        fits = [own, *(judge.renderer.completions(row.prompt, [""], room) for judge, room in self._rooms)]
+        own = self._renderer.prompt(row.prompt, self._limit, row.template_kwargs)
+        fits = [
+            own,
+            *(
+                scorer.renderer.completions(row.prompt, [""], room, row.template_kwargs)
+                for scorer, room in self._rooms
+            ),
+        ]
         return own and Fitted(own.ids, any(fit and fit.shortened for fit in fits)) if all(fits) else None
 
 
-class PromptSets:
-    """A run's prompts. Only the held-out ones need to fit its judge."""
+class PromptDataset:
+    """A policy run's prompts. Only the held-out ones need to fit its judge."""
 
     def __init__(
         self, recipe: PolicyRecipe, rows: Splits[PromptRow], chats: Sequence[ChatSettings | None] = ()
     ) -> None:
         """`chats` stand in for the settings of reward models, and then judges, that do not exist yet."""
         self.renderer = Renderer(load_tokenizer(recipe.model), recipe.chat)
-        self.views = reward_views(recipe.scorer_models, chats)
-        optimised = self.views[: len(recipe.reward_models)]
+        self.scorers = reward_renderers(recipe.scorer_models, chats)
+        optimised = self.scorers[: len(recipe.reward_models)]
         self.train = Prompts(rows.train, "training", self.renderer, recipe, optimised)
-        self.eval = Prompts(rows.eval, "evaluation", self.renderer, recipe, self.views)
+        self.eval = Prompts(rows.eval, "evaluation", self.renderer, recipe, self.scorers)
         self.longest = max(self.train.longest, self.eval.longest) + recipe.generation.max_new_tokens
         """Tokens in a prompt with its completion."""
-        self.in_step = recipe.batch_size // recipe.algorithm.group_size
-        self.steps = recipe.step_count(len(self.train), self.in_step)
+        prompts_in_step = recipe.batch_size // recipe.algorithm.group_size
+        self.cursor = DataCursor(len(self.train), prompts_in_step, recipe.seed)
+        self.steps = recipe.step_count(len(self.train), prompts_in_step)
 
 
-def reward_views(names: list[str], chats: Sequence[ChatSettings | None] = ()) -> list[RewardRenderer]:
-    return [
-        RewardRenderer.of(name, load_config(name), chat)
-        for name, chat in zip_longest(map(model_in, names), chats)
-    ]
+def reward_renderers(names: list[str], chats: Sequence[ChatSettings | None] = ()) -> list[RewardRenderer]:
+    return [RewardRenderer.of(name, chat) for name, chat in zip_longest(map(model_in, names), chats)]
 
 
 def _room_for_prompt(
-    judge: RewardRenderer, renderer: Renderer, rows: Sequence[PromptRow], new_tokens: int
+    scorer: RewardRenderer, renderer: Renderer, rows: Sequence[PromptRow], new_tokens: int
 ) -> int:
     """The prompts show how many of the reward model's tokens one of the policy's makes."""
     sample = " ".join(text_of(row.prompt)[:1000] for row in rows[:SAMPLED_PROMPTS])
     theirs, ours = (
         len(side.tokenizer.encode(sample, add_special_tokens=False, verbose=False))
-        for side in (judge.renderer, renderer)
+        for side in (scorer.renderer, renderer)
     )
     completion = math.ceil(new_tokens * theirs / max(ours, 1))
-    if completion >= judge.max_tokens:
+    if completion >= scorer.max_tokens:
         raise UserError(
-            f"The reward model {judge.name} takes {judge.max_tokens} tokens, "
+            f"The reward model {scorer.name} takes {scorer.max_tokens} tokens, "
             f"and a completion can be about {completion} of them. Lower generation.max_new_tokens."
         )
-    return judge.max_tokens - completion
+    return scorer.max_tokens - completion
 
 
 class Example(NamedTuple):
+    """One row of SFT or DPO, as ids."""
+
     texts: list[Ids]
     """The prompt with its completion, or with the chosen and then the rejected one."""
     start: int
-    """Where the tokens that are learned begin."""
+    """Where the trained tokens begin."""
 
 
-class Examples:
+class SupervisedDataset:
+    """The rows of an SFT or DPO run."""
+
     def __init__(self, recipe: SupervisedRecipe, rows: Splits[Any]) -> None:
         self.renderer = Renderer(tokenizer := load_tokenizer(recipe.model), recipe.chat)
         # A template closes a completion by itself. Without one, the model must still learn to stop.
         self._ending = [] if self.renderer.has_template else self.renderer.eos
         self._limit = min(recipe.data.max_tokens, context_length(load_config(recipe.model), tokenizer))
-        self.longest = 0
-        self.train, self.eval = self._fitting(rows.train, "training"), self._fitting(rows.eval, "evaluation")
+        limit = describe_limit(self._limit, "data.max_tokens")
+        train: FittedRows[Any] = FittedRows(rows.train, "training", self._fit, limit)
+        held_out: FittedRows[Any] = FittedRows(rows.eval, "evaluation", self._fit, limit)
+        self.train, self.eval, self.longest = train.rows, held_out.rows, max(train.longest, held_out.longest)
+
+        by_dialogue = isinstance(recipe, SftRecipe) and recipe.data.shuffle_by == "dialogue"
+        groups = [row.where for row in self.train] if by_dialogue else None
+        self.cursor = DataCursor(len(self.train), recipe.batch_size, recipe.seed, groups)
         self.steps = recipe.step_count(len(self.train), recipe.batch_size)
 
-    def __call__(self, row: Pair | CompletionRow) -> Example:
+    def encode(self, row: Pair | CompletionRow) -> Example:
         fit = self._fit(row)
         assert fit is not None
         prompt, *texts = fit.ids
@@ -140,56 +193,7 @@ class Examples:
         if isinstance(row, CompletionRow) and row.is_document:
             ids = self.renderer.document(str(row.completions[0]))
             return Fitted([[], ids], shortened=False) if len(ids) <= self._limit else None
-        fit = self.renderer.completions(row.prompt, [None, *row.completions], self._limit - len(self._ending))
+        fit = self.renderer.completions(
+            row.prompt, [None, *row.completions], self._limit - len(self._ending), row.template_kwargs
+        )
         return fit and Fitted([fit.ids[0], *(ids + self._ending for ids in fit.ids[1:])], fit.shortened)
-
-    def _fitting(self, rows: list[Any], name: str) -> list[Pair | CompletionRow]:
-        kept, limit = [], f"{self._limit} tokens (data.max_tokens, or the model's limit)"
-        for row, fit in keep_fitting(rows, self._fit, limit, name):
-            kept.append(row)
-            self.longest = max(self.longest, *map(len, fit.ids))
-        return kept
-
-
-class PairRenderer:
-    def __init__(self, recipe: RewardRecipe) -> None:
-        view = RewardRenderer.of(recipe.model, load_config(recipe.model), recipe.chat)
-        self.renderer, self.limit = view.renderer, min(recipe.data.max_tokens, view.max_tokens)
-        self.longest = 0
-        self.used_ids: set[int] = set()
-        self.last_ids: set[int] = set()
-        """Of the texts that `fitting` has seen."""
-
-    def fitting(self, pairs: list[Pair], name: str) -> list[Pair]:
-        kept = []
-        limit = f"{self.limit} tokens (data.max_tokens, or the model's limit)"
-        for pair, fit in keep_fitting(
-            pairs,
-            lambda pair: self.renderer.completions(pair.prompt, pair.completions, self.limit),
-            limit,
-            name,
-        ):
-            kept.append(pair)
-            self.longest = max(self.longest, *map(len, fit.ids))
-            self.used_ids.update(*fit.ids)
-            self.last_ids.update(ids[-1] for ids in fit.ids)
-        return kept
-
-    def __call__(self, pair: Pair) -> list[Ids]:
-        """The chosen text and the rejected one, each with its prompt."""
-        fit = self.renderer.completions(pair.prompt, pair.completions, self.limit)
-        assert fit is not None
-        return fit.ids
-
-
-def plan_batches(pairs: list[Pair], recipe: RewardRecipe) -> tuple[GroupedCursor, int]:
-    """Endless batches that are filled prompt by prompt, and the number of steps in the run."""
-    by_prompt: dict[str, list[int]] = defaultdict(list)
-    for index, pair in enumerate(pairs):
-        by_prompt[str(pair.prompt or pair.where)].append(index)
-    groups = list(by_prompt.values())
-
-    wanted = (recipe.epochs or 1) * len(pairs)
-    seen = accumulate(map(len, grouped_batches(groups, recipe.batch_size, recipe.seed)))
-    steps = recipe.steps or next(step for step, count in enumerate(seen, start=1) if count >= wanted)
-    return GroupedCursor(groups, recipe.batch_size, recipe.seed), steps

@@ -16,7 +16,8 @@ from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, RewardRecipe, Super
 from rlhf.recipe.stages import with_models
 from rlhf.runs.model_card import run_length
 from rlhf.terminal import printable
-from rlhf.trainers.datasets import Examples, PairRenderer, PromptSets, plan_batches
+from rlhf.trainers.datasets import PromptDataset, SupervisedDataset
+from rlhf.trainers.reward import RewardDataset
 
 Unmade = Mapping[str, LanguageRecipe]
 """The stage that will make each model that does not exist yet. The model that it starts from stands in."""
@@ -26,19 +27,16 @@ EXAMPLE_COMPLETION = "[the completion]"
 
 def preview_reward(recipe: RewardRecipe, rows: Splits[Pair], unmade: Unmade) -> None:
     recipe = _with_stand_ins(recipe, unmade)
-    render = PairRenderer(recipe)
-    pairs = render.fitting(rows.train, "training")
-    render.fitting(rows.validation, "validation")
-    render.fitting(rows.eval, "evaluation")
-    for side, ids in zip(("chosen", "rejected"), render(pairs[0]), strict=True):
-        _show(f"{pairs[0].where}, {side}, as the model sees it", ids, render.renderer)
-    _estimate(MemoryEstimate(recipe, render.longest), plan_batches(pairs, recipe)[1])
+    dataset = RewardDataset(recipe, rows)
+    for side, ids in zip(("chosen", "rejected"), dataset.encode(pair := dataset.train[0]), strict=True):
+        _show(f"{pair.where}, {side}, as the model sees it", ids, dataset.renderer)
+    _estimate(MemoryEstimate(recipe, dataset.longest), dataset.steps)
 
 
 def preview_supervised(recipe: SupervisedRecipe, rows: Splits[Any], unmade: Unmade) -> None:
     recipe = _with_stand_ins(recipe, unmade)
-    examples = Examples(recipe, rows)
-    (first, *rest), start = examples(row := examples.train[0])
+    examples = SupervisedDataset(recipe, rows)
+    (first, *rest), start = examples.encode(row := examples.train[0])
     _show(f"{row.where}, what the model is given", first[:start], examples.renderer)
     for title, ids in zip(
         ("What it learns to write", "What it learns to avoid"), (first, *rest), strict=False
@@ -51,10 +49,10 @@ def preview_policy(recipe: PolicyRecipe, rows: Splits[PromptRow], unmade: Unmade
     scorers = recipe.scorer_models
     chats = [unmade[name].chat if name in unmade else None for name in scorers]
     recipe = _with_stand_ins(recipe, unmade)
-    prompts = PromptSets(recipe, rows, chats)
+    prompts = PromptDataset(recipe, rows, chats)
     first = prompts.train[0]
     _show(f"{first.row.where}, as the policy sees it", first.ids, prompts.renderer)
-    for view in prompts.views:
+    for view in prompts.scorers:
         if fit := view.renderer.completions(first.row.prompt, [EXAMPLE_COMPLETION], view.max_tokens):
             _show(f"As the reward model {view.name} sees it", fit.ids[0], view.renderer)
     _estimate(MemoryEstimate(recipe, prompts.longest, uses_critic), prompts.steps)
@@ -76,29 +74,29 @@ def _show(title: str, ids: Ids, renderer: Renderer) -> None:
     )
 
 
-def _estimate(memory_estimate: MemoryEstimate, steps: int) -> None:
-    recipe, device = memory_estimate.recipe, memory_estimate.device
+def _estimate(estimate: MemoryEstimate, steps: int) -> None:
+    recipe, device = estimate.recipe, estimate.device
     processes = recipe.processes or launched_processes()
     room = capacity(device, recipe.processes or local_processes())
-    sharded = wants_sharding(memory_estimate, processes, room)
-    peak, state = memory_estimate.peak(processes, sharded), memory_estimate.state(processes, sharded)
+    sharded = wants_sharding(estimate, processes, room)
+    peak, state = estimate.peak(processes, sharded), estimate.state(processes, sharded)
     mode = (
         f"each of {processes} processes with {'fsdp' if sharded else 'ddp'}"
         if processes > 1
         else "one process"
     )
-    print(f"{run_length(recipe, steps)}, which train {memory_estimate.trained / 1e6:,.1f} million weights.")
+    print(f"{run_length(recipe, steps)}, which train {estimate.trained / 1e6:,.1f} million weights.")
     print(
         f"Memory: about {peak / GIB:.1f} GiB for {mode}, {state / GIB:.1f} of it for weights, gradients "
         f"and the optimizer. It has {room / GIB:.1f} GiB." + f" {TO_SAVE_MEMORY}" * (peak > room)
     )
     if device.type == "cuda":
-        print(f"To load, each process needs about {memory_estimate.loading() / GIB:.1f} GiB of main memory.")
+        print(f"To load, each process needs about {estimate.loading() / GIB:.1f} GiB of main memory.")
     # The newest checkpoint is written before the oldest goes.
-    saved = 12 * memory_estimate.trained * (recipe.checkpoint.keep + 1) * bool(recipe.checkpoint.keep)
+    saved = 12 * estimate.trained * (recipe.checkpoint.keep + 1) * bool(recipe.checkpoint.keep)
     output = Path(str(recipe.output))
     free = shutil.disk_usage(next(folder for folder in [output, *output.parents] if folder.exists())).free
     print(
-        f"Disk: {4 * memory_estimate.size / GIB:.1f} GiB for the model, and up to {saved / GIB:.1f} for "
+        f"Disk: {4 * estimate.size / GIB:.1f} GiB for the model, and up to {saved / GIB:.1f} for "
         f"checkpoints. {free / GIB:,.0f} GiB are free.\n"
     )

@@ -7,33 +7,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.core.optimizer import Optimizer
+from rlhf.core.token_budget import TokenBudget
+from rlhf.data.cursor import DataCursor, GroupedCursor
 from rlhf.errors import UserError
-from rlhf.models.build import Placement, Skeleton
+from rlhf.models.build import BuiltModel
 from rlhf.models.hardware import default_device, return_large_blocks, reuse_freed_memory
 from rlhf.models.loading import quiet_transformers
 from rlhf.models.lora import holds_embeddings, save_adapter_and_merge
-from rlhf.models.memory import MemoryEstimate, choose_sharding, recipe_dtype
+from rlhf.models.memory import MemoryEstimate, choose_sharding
+from rlhf.models.placement import Placement
 from rlhf.parallel.collectives import process_count, process_index
 from rlhf.parallel.process_group import local_processes
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LanguageRecipe
-from rlhf.trainers.base import Metrics, Trainer
+from rlhf.trainers.base import Metrics, Part, Trainer
 
 
 class LanguageTrainer(Trainer):
+    """The base of the trainers for SFT, reward models, DPO and policies."""
+
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     optimizer: Optimizer
-    _to_save: Skeleton[Any]
-    """The model or, with LoRA, peft's wrapper around it."""
+    cursor: DataCursor | GroupedCursor
 
     def __init__(self, recipe: LanguageRecipe) -> None:
         super().__init__(recipe.optimizer, recipe.seed)
         self.device = default_device()
-        self.dtype = recipe_dtype(recipe, self.device)
         self._has_adapter = recipe.lora is not None
         self._adds_embeddings = adapter_base(recipe.model) is not None and holds_embeddings(recipe.model)
         if self.device.type == "cuda" and local_processes() > torch.cuda.device_count():
@@ -41,31 +44,44 @@ class LanguageTrainer(Trainer):
         if self.device.type == "cpu":
             reuse_freed_memory()
 
-    def _placement(self, memory_estimate: MemoryEstimate) -> Placement:
-        self.memory_estimate = memory_estimate
-        self.sharded = choose_sharding(memory_estimate, process_count())
+    def _plan_memory(self, estimate: MemoryEstimate) -> Placement:
+        """Picks the precision, the sharding and the size of a micro-batch."""
+        self.memory_estimate, self.dtype = estimate, estimate.dtype
+        self.sharded = choose_sharding(estimate, process_count())
+        self.budget = TokenBudget(estimate.token_budget, may_shrink=not self.sharded)
         if self.sharded and self.device.type == "cpu":
             return_large_blocks()
         return Placement(self.device, self.dtype, self.sharded)
 
+    def _set_model(self, built: BuiltModel[Any]) -> None:
+        assert built.optimizer is not None and built.to_save is not None
+        self.model, self.optimizer, self._to_save = built.module.model, built.optimizer, built.to_save
+
     def _advance(self, rate: float) -> Metrics:
         self.optimizer.rate = rate
-        metrics = self._learn()
+        metrics = self.training_step()
         self.steps_done += 1
         return metrics
 
     @abstractmethod
-    def _learn(self) -> Metrics: ...
+    def training_step(self) -> Metrics:
+        """Learn from the next batch. `step` calls it, once it has set the learning rate."""
+
+    def parts(self) -> dict[str, Part]:
+        best = {"best": Part(self.best, None)} if self.best else {}
+        return super().parts() | {"data": Part(self.cursor, ())} | best
 
     def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
-        return self.optimizer.state_dict()
+        return self.optimizer.state_dict() | (self.best.tensors() if self.best else {})
 
     def after_loading(self) -> None:
         self.optimizer.copy_from_masters()
+        if self.best and self.steps_done < self.steps:
+            self.best.reopen()
 
     def _save(self, folder: Path) -> None:
         """The fp32 weights and the tokenizer, for plain `transformers`."""
-        finish = self._finisher()
+        set_config = self._config_setter()
         if process_index() > 0 and not self.sharded:
             return
         with (
@@ -74,7 +90,7 @@ class LanguageTrainer(Trainer):
         ):
             if process_index() > 0:
                 return
-            finish(model.get_base_model() if self._has_adapter else model)
+            set_config(model.get_base_model() if self._has_adapter else model)
             if self._has_adapter:
                 model = save_adapter_and_merge(model, folder / "adapter", self._adds_embeddings)
                 self.tokenizer.save_pretrained(folder / "adapter")
@@ -82,5 +98,17 @@ class LanguageTrainer(Trainer):
             self.tokenizer.save_pretrained(folder)
 
     @abstractmethod
-    def _finisher(self) -> Callable[[PreTrainedModel], None]:
+    def _config_setter(self) -> Callable[[PreTrainedModel], None]:
         """What adds this task's settings to the saved model. Every process takes part in making it."""
+
+
+def generation_config(
+    stop_ids: list[int], tokenizer: PreTrainedTokenizerBase, **sampling: Any
+) -> GenerationConfig:
+    """For a saved model. A checkpoint's own settings were for other weights, and may not even be valid."""
+    return GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=stop_ids or None,
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        **sampling,
+    )

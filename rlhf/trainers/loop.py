@@ -29,6 +29,8 @@ SAMPLES_SHOWN = 6
 
 
 class TrainingLoop:
+    """Runs a trainer to its end, and writes its run folder."""
+
     def __init__(self, trainer: Trainer, recipe: Recipe, run: Run, notes: dict[str, Any]) -> None:
         """`notes` are a checkpoint's, if the trainer has resumed from one."""
         self.trainer, self.recipe, self.run, self.notes = trainer, recipe, run, notes
@@ -36,18 +38,18 @@ class TrainingLoop:
         self._is_main = process_index() == 0
         self._checkpointer = Checkpointer(trainer, run, recipe.checkpoint, self._present_notes)
         self._trackers = Trackers(recipe, run.path)
-        self._last_checkup: tuple[int, Metrics] = (-1, {})
+        self._last_evaluation: tuple[int, Metrics] = (-1, {})
 
-    def to_end(self) -> None:
+    def train(self) -> None:
         trainer = self.trainer
         note(f"{run_length(self.recipe, trainer.steps)} on {describe_hardware(trainer)}.")
         try:
             if self._is_main:
                 self.run.rewind(self.notes.get("log_sizes", {}))
             if not self.notes:
-                before = self._check_up("eval") if trainer.callback else trainer.evaluate()
+                before = self._evaluate("eval") if trainer.callback else trainer.evaluate()
                 self.notes = {"before": before, "samples_before": trainer.samples[:SAMPLES_SHOWN]}
-            self._train()
+            self._run_steps()
             after = self._final_figures()
             findings = trainer.findings()
             if self._is_main:
@@ -60,20 +62,22 @@ class TrainingLoop:
         note(f"The model is in {self.run.model}")
         wait_for_all()
 
-    def _train(self) -> None:
+    def _run_steps(self) -> None:
         trainer, callback, first = self.trainer, self.trainer.callback, self.trainer.steps_done
         check_state = state_check(trainer)
         with deferred_stops() as signals:
             with progress(first, trainer.steps) as show:
-                while (step := trainer.steps_done) < trainer.steps and not (callback and callback.wants_stop):
+                while (step := trainer.steps_done) < trainer.steps and not (
+                    callback and callback.should_stop
+                ):
                     show(self._step())
                     if step == first and self.recipe.checkpoint.keep:
                         check_state()
                     self._checkpointer.after_step(signals)
             self._checkpointer.save()
             self._checkpointer.after_step(signals)
-        if callback:
-            callback.finish()
+        if trainer.best:
+            trainer.best.restore()  # The last checkpoint comes first, so it keeps the last weights too.
         trainer.save(self.run.partial_model)
         if self._is_main:
             self.run.keep_model()
@@ -84,25 +88,25 @@ class TrainingLoop:
         self._log_samples("train")
         if callback := self.trainer.callback:
             callback.after_step(metrics)
-            if callback.is_due(metrics["step"]):
-                figures = self._check_up("checkup")
+            if callback.should_evaluate(metrics["step"]):
+                figures = self._evaluate("checkup")
                 note(f"Held out, at step {metrics['step']:,}: {describe(figures)}")
         return metrics
 
-    def _check_up(self, split: str) -> Metrics:
+    def _evaluate(self, split: str) -> Metrics:
         trainer, step = self.trainer, self.trainer.steps_done
         assert trainer.callback is not None
         figures = trainer.evaluate()
         self._log_samples(split)
         self._log("evaluations.jsonl", {"step": step} | figures, "eval/")
         trainer.callback.after_evaluation(step, figures, trainer.samples)
-        self._last_checkup = step, figures
+        self._last_evaluation = step, figures
         return figures
 
     def _final_figures(self) -> Metrics:
         """Of the model that was saved."""
-        trainer, (step, figures) = self.trainer, self._last_checkup
-        if step != trainer.steps_done or (trainer.callback and trainer.callback.has_picked):
+        trainer, (step, figures) = self.trainer, self._last_evaluation
+        if step != trainer.steps_done or (trainer.best and trainer.best.is_restored):
             figures = trainer.evaluate()
         if trainer.callback and trainer.callback.every is None:
             self._log("evaluations.jsonl", {"step": trainer.steps_done} | figures, "eval/")
@@ -120,7 +124,7 @@ class TrainingLoop:
             self.run.append("samples.jsonl", [mark | row for row in self.trainer.samples])
 
     def _seconds(self) -> dict[str, float]:
-        """Over all attempts, less the steps that a crash lost."""
+        """Over all attempts, without the steps that a crash lost."""
         saving = self.notes.get("checkpoint_seconds", 0) + self._checkpointer.seconds
         return {"seconds": time.perf_counter() - self._started, "checkpoint_seconds": saving}
 

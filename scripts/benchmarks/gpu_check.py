@@ -26,7 +26,7 @@ from rlhf.core.policy import Needs
 from rlhf.models import varlen_attention
 from rlhf.models.hardware import default_device
 from rlhf.models.memory import GIB, cache_bytes
-from rlhf.rollouts.sampler import random_streams
+from rlhf.rollouts.sampler import Request
 
 FULL = {
     "batch_size": 64,
@@ -90,7 +90,7 @@ class Check:
         }
         return errors | {
             "passed": max(errors.values()) <= TOLERANCES[precision],
-            "replays_graphs": trainer.collector.sampler._replayer._record is not None,
+            "replays_graphs": trainer.sampler._replayer._record is not None,
             "variable_length_attention": any(varlen_attention._WORKS.values()),
         }
 
@@ -125,9 +125,9 @@ class Check:
         for _ in range(2):
             started, completions = (
                 now(),
-                trainer.collector.sampler.sample(prompts, random_streams([0], range(len(prompts)), steps)),
+                trainer.sampler.generate([Request(ids, steps, [0, row]) for row, ids in enumerate(prompts)]),
             )
-        seconds, lengths = now() - started, list(map(len, completions.ids))
+        seconds, lengths = now() - started, [len(completion.ids) for completion in completions]
         cached = sum(
             (len(prompt) + length / 2) * length for prompt, length in zip(prompts, lengths, strict=True)
         )

@@ -20,9 +20,9 @@ from rlhf.terminal import is_main_process
 from rlhf.trainers import reward
 
 PHASES = {
-    "sample": [(Collector, "_sample")],
+    "sample": [(Collector, "run")],
     "score": [(CombinedReward, "__call__")],
-    "reference and critic": [(Collector, "_by_micro_batch")],
+    "reference and critic": [(Collector, "annotate")],
     "learn": [(Learner, "update"), (reward, "backward_pairs")],
     "optimizer": [(Optimizer, "step")],
 }

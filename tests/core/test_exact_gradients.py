@@ -21,7 +21,7 @@ REFERENCE = torch.tensor([[0.2, 0.8], [0.6, 0.4], [0.5, 0.5]]).log()
 class StatePolicy(nn.Module):
     """A rollout's `data` is [batch, time, 2]: states and actions."""
 
-    memoryless, value_apart = False, None
+    memoryless, separate_critic = False, None
 
     def __init__(self):
         super().__init__()

@@ -38,7 +38,7 @@ def make_rollout(rewards, values=None, mask=None, **changes):
 class TablePolicy(nn.Module):
     """The state is the time step. A rollout's `data` is its actions, [batch, time]."""
 
-    memoryless, value_apart = False, None
+    memoryless, separate_critic = False, None
 
     def __init__(self, steps, actions, micro_batch=1000):
         super().__init__()

@@ -10,9 +10,8 @@ from rlhf import UserError
 from rlhf.core.token_budget import TokenBudget
 from rlhf.models import attention
 from rlhf.models.language_model import TokenBatch
-from rlhf.rollouts.engine import DecodeLoop, PlainSampler, build_sampler
-from rlhf.rollouts.sampler import random_streams
-from tests.tiny import PACKED_FAMILIES, PLAIN_FAMILIES, checked, make_model, plain_log_prob
+from rlhf.rollouts.engine import DecodeLoop, PlainSampler
+from tests.tiny import PACKED_FAMILIES, PLAIN_FAMILIES, checked, make_model, plain_log_prob, streams
 
 SYSTEM = [9, 8, 7, 30, 31, 32, 33]
 # Shared prefixes, a repeated row, a row that is a prefix of another, and lengths past the sliding windows.
@@ -49,8 +48,9 @@ def test_outputs_and_gradients_match_the_plain_pass(family):
 def test_the_distribution_sampled_is_the_distribution_scored(family):
     plain = make_model(family)
     stops = list(range(100, 125))
-    sampler = build_sampler(checked(copy.deepcopy(plain), temperature=0.7), stops, TokenBudget(12))
-    completions = sampler.sample(EPISODES.prompts, random_streams([1], range(6), 12))
+    model = checked(copy.deepcopy(plain), temperature=0.7)
+    sampler = (DecodeLoop if model.owns_decode_loop else PlainSampler)(model, stops, TokenBudget(12))
+    completions = sampler.sample(EPISODES.prompts, streams([1], range(6), 12))
     assert len({len(completion) for completion in completions.ids}) > 1
     for row, (prompt, completion) in enumerate(zip(EPISODES.prompts, completions.ids, strict=True)):
         expected = plain_log_prob(plain, prompt, completion, temperature=0.7)
@@ -58,7 +58,7 @@ def test_the_distribution_sampled_is_the_distribution_scored(family):
 
 
 def test_both_samplers_draw_the_same_completions():
-    model, uniforms = checked(make_model()), random_streams([2], range(6), 10)
+    model, uniforms = checked(make_model()), streams([2], range(6), 10)
     stops = list(range(100, 130))
     own = DecodeLoop(model, stops, TokenBudget(512)).sample(EPISODES.prompts, uniforms)
     plain = PlainSampler(model, stops, TokenBudget(512)).sample(EPISODES.prompts, uniforms)

@@ -10,11 +10,10 @@ from rlhf.models import attention, varlen_attention
 from rlhf.models.backbone import Backbone
 from rlhf.rollouts import engine
 from rlhf.rollouts.engine import DecodeLoop, SyncSettings
-from rlhf.rollouts.sampler import random_streams
 from tests.models.test_fast_path import EPISODES, assert_same_outputs_and_gradients
-from tests.tiny import checked, make_model
+from tests.tiny import checked, make_model, streams
 
-STOPS, UNIFORMS = list(range(100, 125)), random_streams([1], range(6), 24)
+STOPS, UNIFORMS = list(range(100, 125)), streams([1], range(6), 24)
 
 
 def sample(model):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlhf.models.packing import group_by_length, pack, split_by_budget, split_padded
+from rlhf.models.packing import group_by_length, pack, split_by_budget
 from tests.tiny import checked, make_model
 
 sequences = st.lists(st.lists(st.integers(4, 6), min_size=1, max_size=7), min_size=1, max_size=9)
@@ -43,8 +43,3 @@ def test_a_rows_numbers_do_not_depend_on_its_neighbours(rows, long_tail):
     rows = [rows[0] + [9] * long_tail, *rows[1:]]
     expected = torch.cat([PLAIN.model(torch.tensor([row])).last_hidden_state[0] for row in rows])
     assert_close(PACKED.backbone(rows, [0] * len(rows)), expected, atol=2e-5, rtol=1e-5)
-
-
-def test_padding_counts_against_the_budget():
-    groups = [[[1] * length, [1]] for length in (4, 4, 50, 4, 4)]
-    assert split_padded(groups, budget=100) == [[2], [0, 1, 3, 4]]

@@ -12,11 +12,11 @@ from rlhf.trainers import language
 from rlhf.trainers.loop import TrainingLoop
 
 
-def noting_shares(to_end):
+def noting_shares(train):
     """Also writes down what each process holds at the end."""
 
     def run(self):
-        to_end(self)
+        train(self)
         if isinstance(self.trainer, language.LanguageTrainer):
             optimizer = self.trainer.optimizer
             own = [
@@ -31,7 +31,7 @@ def noting_shares(to_end):
 
 
 if __name__ == "__main__":
-    TrainingLoop.to_end = noting_shares(TrainingLoop.to_end)
+    TrainingLoop.train = noting_shares(TrainingLoop.train)
     for recipe in json.loads(Path(sys.argv[1]).read_text()):
         rlhf.train(recipe)
     leave()

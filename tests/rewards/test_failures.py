@@ -13,10 +13,10 @@ import pytest
 import rlhf
 from rlhf import UserError
 from rlhf.data.rows import PromptRow
-from rlhf.rollouts.episode import Episode
 from tests.rewards.test_functions import mix
+from tests.tiny import episode
 
-REPLIES = [Episode(PromptRow("Q", f"line {n}", {}, "Q"), text, [], True) for n, text in enumerate("abc")]
+REPLIES = [episode(PromptRow("Q", f"line {n}", {}, "Q"), text, [], True) for n, text in enumerate("abc")]
 
 
 def sleeps(completions):

@@ -9,17 +9,17 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import rlhf
 from rlhf import UserError
 from rlhf.data.rows import PromptRow, as_messages
-from rlhf.models.build import Placement
+from rlhf.models.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.combined import CombinedReward
 from rlhf.rewards.functions import RewardFunction
-from rlhf.rollouts.episode import Episode
 from tests import tiny
+from tests.tiny import episode
 
 EXAMPLES = Path(__file__).parents[2] / "reward_models" / "examples.py"
 COMPLETIONS = [
-    Episode(PromptRow("Sum?", "a.jsonl, line 1", {"answer": "4"}, "Sum?"), "<b>4</b>", [7, 8, 9, 1], True),
-    Episode(PromptRow(as_messages("Hi"), "a.jsonl, line 2"), "Hello", [5, 6], False),
+    episode(PromptRow("Sum?", "a.jsonl, line 1", {"answer": "4"}, "Sum?"), "<b>4</b>", [7, 8, 9, 1], True),
+    episode(PromptRow(as_messages("Hi"), "a.jsonl, line 2"), "Hello", [5, 6], False),
 ]
 
 
@@ -52,7 +52,7 @@ def test_a_function_gets_trls_arguments_in_the_form_of_each_row():
 
 def test_a_function_cannot_change_what_is_trained_on():
     call(lambda prompts, completion_ids: [prompts[1].clear(), completion_ids[0].clear()])
-    assert COMPLETIONS[0].ids == [7, 8, 9, 1] and COMPLETIONS[1].row.prompt == as_messages("Hi")
+    assert COMPLETIONS[0].completion_ids == [7, 8, 9, 1] and COMPLETIONS[1].row.prompt == as_messages("Hi")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_function_can_come_from_a_module():
 def test_trls_rewards_plug_in():
     penalty = call("trl.rewards:get_soft_overlong_punishment", max_completion_len=5, soft_punish_cache=2)
     assert penalty == [-0.5, 0]
-    completion = Episode(PromptRow(as_messages("Hi"), "here"), "<think>So.</think>Yes", [], True)
+    completion = episode(PromptRow(as_messages("Hi"), "here"), "<think>So.</think>Yes", [], True)
     scores = mix({"function": "trl.rewards:think_format_reward"})([completion, COMPLETIONS[1]])
     assert [score.total for score in scores] == [1, 0]
 
@@ -110,7 +110,7 @@ def test_a_function_can_have_its_own_name_for_a_nested_column():
     settings = RewardSettings(
         function="rlhf.rewards:exact_answer", columns={"answer": "reward_model.ground_truth"}
     )
-    assert RewardFunction(settings, [row]).start([Episode(row, "It is 4.", [], True)])() == [1]
+    assert RewardFunction(settings, [row]).start([episode(row, "It is 4.", [], True)])() == [1]
     with pytest.raises(UserError, match=r"column reward_model\.ground_truth, but no row has it"):
         RewardFunction(settings, [COMPLETIONS[0].row])
 
@@ -155,7 +155,7 @@ def test_each_model_gets_text_through_its_own_tokenizer_and_template(encoder_mod
 
 
 def test_a_text_too_long_for_a_model_is_never_scored_without_it(encoder_model):
-    long = Episode(PromptRow("Hi", "here"), "a" * 300, [], False)
+    long = episode(PromptRow("Hi", "here"), "a" * 300, [], False)
     scores = mix({"model": encoder_model}, {"function": lambda: [1, 1]})([long, COMPLETIONS[0]])
     assert scores[0].total is None and scores[1].total is not None
     with pytest.raises(UserError, match="Text 1 is longer than the model's 256 tokens"):

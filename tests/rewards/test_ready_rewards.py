@@ -10,8 +10,8 @@ import rlhf
 from rlhf import UserError
 from rlhf.data.rows import PromptRow, as_messages
 from rlhf.rewards import exact_answer, length, regex
-from rlhf.rollouts.episode import Episode
 from tests.rewards.test_functions import mix
+from tests.tiny import episode
 
 KEY = "sk-not-a-real-key"
 AWKWARD = {"range": "Score (0-10): 8", "chatty": "Score: 9\nOnly the best score 10.", "fifths": "Score: 4/5"}
@@ -104,7 +104,7 @@ def reward_for(server, **args):
 
 def totals(reward, completions):
     completions = [
-        Episode(PromptRow("Q", "line 1", {}, "Q"), completion, [], True) for completion in completions
+        episode(PromptRow("Q", "line 1", {}, "Q"), completion, [], True) for completion in completions
     ]
     return [score.total for score in mix(reward)(completions)]
 

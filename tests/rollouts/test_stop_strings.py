@@ -8,8 +8,8 @@ import rlhf
 from rlhf.core.token_budget import TokenBudget
 from rlhf.models.chat import Renderer
 from rlhf.recipe.schema import ChatSettings
-from rlhf.rollouts.engine import build_sampler
-from rlhf.rollouts.sampler import StopStrings, random_streams
+from rlhf.rollouts.engine import Engine
+from rlhf.rollouts.sampler import Request, StopCriteria
 from tests import tiny
 
 RENDERER, PROMPTS = Renderer(tiny.make_tokenizer(), ChatSettings()), [[5, 6, 7], [8], [9, 10]]
@@ -17,9 +17,10 @@ MODELS = {family: tiny.checked(tiny.make_model(family)) for family in ("llama", 
 
 
 def sample(family, strings):
-    stops = StopStrings(RENDERER, strings)
-    sampler = build_sampler(MODELS[family], [tiny.EOS], TokenBudget(512), stops)
-    return stops.finish(PROMPTS, sampler.sample(PROMPTS, random_streams([0], range(3), 16)))
+    stops = StopCriteria(RENDERER, [tiny.EOS], strings)
+    engine = Engine(MODELS[family], stops, TokenBudget(512))
+    found = engine.generate([Request(prompt, 16, [0, row]) for row, prompt in enumerate(PROMPTS)])
+    return found, [stops.text(prompt, own.ids) for prompt, own in zip(PROMPTS, found, strict=True)]
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -29,12 +30,11 @@ def test_a_completion_ends_with_the_token_that_completes_its_stop_string(family,
     stop = whole[row].replace("\ufffd", "")[start : start + size] or "never"
     completions, texts = sample(family, [stop])
     assert texts == [text.partition(stop)[0] for text in whole]
-    for ids, finished, uncut, text in zip(
-        completions.ids, completions.finished, free.ids, whole, strict=True
-    ):
-        assert ids == uncut[: len(ids)]
+    for own, uncut, text in zip(completions, free, whole, strict=True):
+        assert own.ids == uncut.ids[: len(own.ids)]
         if stop in text:
-            assert finished and stop in RENDERER.decode(ids) and stop not in RENDERER.decode(ids[:-1])
+            assert own.finish_reason == "stop"
+            assert stop in RENDERER.decode(own.ids) and stop not in RENDERER.decode(own.ids[:-1])
 
 
 def test_training_and_eval_use_them(policy_recipe):

@@ -61,9 +61,11 @@ def test_a_gamed_reward_raises_an_alarm_and_the_kept_model_is_from_before(gamed,
 
 
 def test_a_resumed_run_keeps_the_same_model_and_alarms(gamed, tmp_path, monkeypatch):
-    whole, learn = rlhf.train(gamed, output=tmp_path / "whole"), PolicyTrainer._learn
+    whole, learn = rlhf.train(gamed, output=tmp_path / "whole"), PolicyTrainer.training_step
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(PolicyTrainer, "_learn", lambda self: 1 / 0 if self.steps_done == 28 else learn(self))
+        patched.setattr(
+            PolicyTrainer, "training_step", lambda self: 1 / 0 if self.steps_done == 28 else learn(self)
+        )
         rlhf.train(gamed, {"checkpoint.every_steps": 25})
     resumed = rlhf.train(gamed)
     assert (resumed.evaluations, resumed.summary["alarms"]) == (whole.evaluations, whole.summary["alarms"])

@@ -87,10 +87,10 @@ def test_the_score_lands_on_the_last_action_by_the_rule_for_cut_off_completions(
     changes = {"generation.truncated": rule, "generation.truncation_penalty": 0.5}
     rewards = [{"function": lambda completions: [2] * len(completions)}]
     rollout, scored = collect(rlhf.trainer(policy_recipe, changes, model=stopping_model, rewards=rewards))
-    assert {completion.finished for completion, _ in scored} == {True, False}
-    for row, (completion, _) in enumerate(scored):
-        length, finished = len(completion.ids), completion.finished
-        assert finished == (completion.ids[-1] == EOS) and (finished or length == 6)
+    assert {completion.finished for completion in scored} == {True, False}
+    for row, completion in enumerate(scored):
+        length, finished = len(completion.completion_ids), completion.finished
+        assert finished == (completion.completion_ids[-1] == EOS) and (finished or length == 6)
         assert rollout.action_mask[row].tolist() == [True] * length + [False] * (6 - length)
         assert rollout.rewards[row].tolist() == [0] * (length - 1) + [2 if finished else reward] + [0] * (
             6 - length
@@ -111,9 +111,9 @@ def test_eos_is_a_trained_action_when_it_is_also_the_pad_token(policy_recipe, st
 def test_the_sampled_ids_are_the_trained_ids(policy_recipe):
     trainer = rlhf.trainer(policy_recipe)
     rollout, scored = collect(trainer)
-    assert rollout.data.completions == [completion.ids for completion, _ in scored]
+    assert rollout.data.completions == [completion.completion_ids for completion in scored]
     # Random bytes are seldom UTF-8, so these would not survive a trip through text.
-    again = [trainer.tokenizer.encode(completion.text, add_special_tokens=False) for completion, _ in scored]
+    again = [trainer.tokenizer.encode(completion.text, add_special_tokens=False) for completion in scored]
     assert again != rollout.data.completions
 
 
@@ -279,3 +279,19 @@ def test_auto_takes_bf16_only_for_families_that_bear_it(policy_recipe, tmp_path,
     monkeypatch.setattr("rlhf.models.hardware._has_bf16", lambda device: True)
     trainer = rlhf.trainer(policy_recipe, model=tiny.save_model(tmp_path / "model", family), precision="auto")
     assert trainer.model.dtype == trainer.memory_estimate.dtype == dtype
+
+
+def test_tokens_that_the_policy_did_not_sample_are_context_and_never_actions(policy_recipe):
+    trainer = rlhf.trainer(policy_recipe, critic="separate")
+    (episode,) = trainer.collector.run([trainer.prompts.train[0]], [0])
+    episode.completion_ids, episode.action_mask = [20, 30, 31, 21, 32], [True, False, False, True, False]
+    episode.log_probs = [-1.0, -2.0]
+    trainer.collector.score([episode])
+    rollout = trainer.collector.annotate([episode])
+
+    plain = AutoModelForCausalLM.from_pretrained(policy_recipe["model"])
+    expected = plain_log_prob(plain, episode.prompt.ids, episode.completion_ids)[[0, 3]]
+    for found in (rollout.reference_log_prob, trainer.learner.policy(rollout, Needs()).log_prob):
+        assert_close(found[rollout.action_mask], expected, atol=3e-5, rtol=0)
+    assert rollout.sampler_log_prob[0].tolist() == [-1, 0, 0, -2, 0, 0]
+    assert rollout.rewards[0].tolist() == pytest.approx([0, 0, 0, episode.score.total, 0, 0])

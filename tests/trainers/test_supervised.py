@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import rlhf
 from rlhf.cli import main
 from rlhf.data.splits import read_examples, read_prompts
+from rlhf.models.backbone import Backbone
 from rlhf.recipe.data import DataSettings
 from tests import tiny
 
@@ -44,9 +45,7 @@ def lead(model):
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo"])
-def test_three_steps_equal_adam_on_the_written_out_loss(recipe, chat_model, task, monkeypatch):
-    monkeypatch.delenv("CI", raising=False)
-    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **_: pytest.fail("It reported."))
+def test_three_steps_equal_adam_on_the_written_out_loss(recipe, chat_model, task):
     run, model = (
         rlhf.train(recipe, task=task, token_budget=70),
         AutoModelForCausalLM.from_pretrained(chat_model),
@@ -137,10 +136,10 @@ def test_no_completion_is_learned_from_a_tie_or_against_its_scores(tmp_path, cap
 
 def test_a_whole_text_is_not_wrapped_in_the_template(recipe, tmp_path):
     rows = tiny.write_rows(tmp_path / "texts.jsonl", [{"text": "a"}, {"text": "<bos><turn>a<end>"}])
-    examples = rlhf.trainer(recipe, {"data.train": rows}, task="sft").examples
+    examples = rlhf.trainer(recipe, {"data.train": rows}, task="sft").dataset
     letter = tiny.make_tokenizer().convert_tokens_to_ids("a")
     expected = [[tiny.BOS, letter, tiny.EOS], [tiny.BOS, tiny.TURN, letter, tiny.END]]
-    assert list(map(examples, examples.train)) == [([ids], 1) for ids in expected]
+    assert list(map(examples.encode, examples.train)) == [([ids], 1) for ids in expected]
 
 
 def test_sft_holds_out_the_dialogues_that_rl_does(tmp_path):
@@ -153,3 +152,14 @@ def test_sft_holds_out_the_dialogues_that_rl_does(tmp_path):
 def test_keys_that_trl_would_not_get_to_use_are_refused(recipe):
     with pytest.raises(rlhf.UserError, match="learning_rate is not one of the loss's keys"):
         rlhf.train(recipe, task="dpo", trl={"learning_rate": 1})
+
+
+def test_a_dialogues_turns_share_a_batch_and_a_pass(recipe, tmp_path, monkeypatch):
+    rows = [{"messages": [USER | {"content": f"{n}"}, ASSISTANT] * 3} for n in range(4)]
+    data = {"train": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    trainer, passes, run = rlhf.trainer(recipe, task="sft", data=data, batch_size=3), [], Backbone.run
+    monkeypatch.setattr(Backbone, "run", lambda self, ids, *rest: passes.append(ids) or run(self, ids, *rest))
+    for _ in rows:
+        trainer.step()
+    template = tiny.make_tokenizer(tiny.TEMPLATE).apply_chat_template
+    assert sorted(ids.tolist() for ids in passes) == [template(row["messages"])["input_ids"] for row in rows]

@@ -1,0 +1,104 @@
+"""From modules in main memory, in fp32, to where they run: whole on each process, or sharded."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.core.optimizer import Groups, Optimizer
+from rlhf.core.settings import OptimizerSettings
+from rlhf.models.backbone import layers_of
+from rlhf.models.hardware import release_freed_memory
+from rlhf.parallel.collectives import Passes
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A device, a working precision, and whether to shard. `bases` are models without their heads."""
+
+    device: torch.device
+    dtype: torch.dtype
+    sharded: bool = False
+
+    def frozen(self, model: nn.Module, base: nn.Module) -> Passes:
+        """For a model that is never trained and is never saved."""
+        # `module.to` would cast buffers too, and rotary frequencies must stay in fp32.
+        for parameter in model.requires_grad_(False).parameters():
+            parameter.data = parameter.data.to(self.dtype)
+        return self._place([model], [base])
+
+    def trainable(
+        self,
+        models: Sequence[nn.Module],
+        bases: Sequence[nn.Module],
+        groups: Callable[[], Groups],
+        settings: OptimizerSettings,
+    ) -> tuple[Passes, Optimizer]:
+        """`groups` is called late, since sharding replaces the parameters."""
+        if self.sharded:
+            from rlhf.parallel.fsdp import ShardedOptimizer
+
+            return self._place(models, bases), ShardedOptimizer(groups(), settings)
+        weights = Optimizer(groups(), settings, self.dtype, self.device)
+        for module in nn.ModuleList(bases).modules() if self.device.type == "cpu" else ():
+            if isinstance(module, nn.Embedding):
+                module.sparse = True  # Or else each micro-batch fills, casts and adds a whole table.
+        return self._place(models, bases), weights
+
+    def copy(self, model: Module, trainable: bool) -> Module:
+        """It shares the frozen weights of the original, except when sharded: FSDP2 gives each one owner."""
+
+        def make(parameter: nn.Parameter) -> nn.Parameter:
+            if not (parameter.requires_grad or self.sharded):
+                return parameter
+            data = parameter.detach().to(torch.float32 if trainable else self.dtype, copy=True)
+            return nn.Parameter(data, trainable and parameter.requires_grad)
+
+        return copy_with(model, make)
+
+    def _place(self, models: Sequence[nn.Module], bases: Sequence[nn.Module]) -> Passes:
+        passes = Passes()
+        if self.sharded:
+            from rlhf.parallel.fsdp import ShardedPasses
+
+            layers = [layer for base in bases for layer in layers_of(base)]
+            passes = ShardedPasses(models, layers, self.dtype, self.device)
+        else:
+            nn.ModuleList(models).to(self.device)
+        release_freed_memory()
+        return passes
+
+
+def copy_with(module: Module, make: Callable[[nn.Parameter], nn.Parameter]) -> Module:
+    """`make` gives what stands for each parameter, which may be the parameter itself. Ties are kept."""
+    return copy.deepcopy(module, {id(parameter): make(parameter) for parameter in module.parameters()})
+
+
+class Skeleton(Generic[Module]):
+    """A model without its weights. It is taken before sharding, after which a model cannot be copied."""
+
+    def __init__(self, module: Module) -> None:
+        self._source, self._empty = module, copy_with(module, _nothing)
+
+    @contextmanager
+    def filled(self, fetch: Callable[[nn.Parameter], Tensor], device: torch.device) -> Iterator[Module]:
+        """A plain model, which holds what `fetch` gives for each of the original's present parameters."""
+        whole = copy_with(self._empty, _nothing).to(device)
+        parameters = list(whole.parameters())
+        for own, original in zip(parameters, self._source.parameters(), strict=True):
+            own.data = fetch(original)
+        try:
+            yield whole
+        finally:
+            for own in parameters:
+                own.data = own.new_empty(0)
+
+
+def _nothing(_: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(torch.empty(0), requires_grad=False)
