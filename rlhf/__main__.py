@@ -1,3 +1,5 @@
+"""`python -m rlhf`"""
+
 import sys
 
 from rlhf.cli import main

@@ -13,6 +13,8 @@ from rlhf.parallel.collectives import all_reduce_sum
 
 
 class Estimate(NamedTuple):
+    """What an estimator returns."""
+
     advantages: Tensor
     """[batch, time]"""
     returns: Tensor | None = None
@@ -20,6 +22,8 @@ class Estimate(NamedTuple):
 
 
 class Estimator:
+    """Turns a rollout into advantages. Subclass it, and name the class as `algorithm.advantage`."""
+
     uses_critic = False
     """Whether a critic is trained. Without one, `Rollout.values` is None."""
     whole_episodes = False
@@ -94,7 +98,7 @@ class Standardised(Estimator):
 
 
 def _centred_in_group(rollout: Rollout, gamma: float) -> tuple[Tensor, Tensor]:
-    """Each row's return less its group's mean, and its group's size. Both are [batch]."""
+    """Each row's return minus its group's mean, and its group's size. Both are [batch]."""
     # In fp32 the mean of equal rewards can differ from them, and a division by their std magnifies that.
     returns, weights = episode_returns(rollout, gamma).double(), rollout.weights.double()
     size = group_total(weights, rollout.prompt_ids)

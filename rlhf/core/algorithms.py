@@ -38,6 +38,8 @@ OBJECTIVES: dict[str, Callable[[OnPolicySettings], Objective]] = {
 
 @dataclass(frozen=True)
 class Algorithm:
+    """An advantage estimator, an objective, and the settings that schedule their updates."""
+
     estimator: Estimator
     objective: Objective
     settings: OnPolicySettings
@@ -65,15 +67,15 @@ def build_kl_penalty(settings: KLPenaltySettings, steps: int, in_loss: bool) -> 
 class CustomState:
     """Checkpoint state for a user's object: its `state_dict`, or else all of its attributes."""
 
-    own: Any
+    wrapped: Any
 
     def state_dict(self) -> State:
         with _explaining_state():
-            return {"user": capture(self.own, type(self.own).__name__)}
+            return {"user": capture(self.wrapped, type(self.wrapped).__name__)}
 
     def load_state_dict(self, state: State) -> None:
         with _explaining_state():
-            restore(self.own, state["user"])
+            restore(self.wrapped, state["user"])
 
 
 @contextmanager
@@ -87,36 +89,40 @@ def _explaining_state() -> Iterator[None]:
 
 
 class CustomEstimator(CustomState, Estimator):
+    """A user's estimator, with checks on what it returns: a wrong shape would broadcast."""
+
     def __init__(self, settings: CustomSettings) -> None:
-        self.own, self.name = _build(settings, "estimator", Estimator)
-        self.uses_critic, self.whole_episodes = self.own.uses_critic, self.own.whole_episodes
+        self.wrapped, self.name = _build(settings, "estimator", Estimator)
+        self.uses_critic, self.whole_episodes = self.wrapped.uses_critic, self.wrapped.whole_episodes
 
     def __call__(self, rollout: Rollout) -> Estimate:
         without = "" if self.uses_critic else ", which does not set uses_critic,"
         with blamed_on(self.name + without):
-            result = self.own(rollout)
+            result = self.wrapped(rollout)
         advantages, returns = Estimate(*result) if isinstance(result, tuple) else Estimate(result)
         if self.uses_critic != (returns is not None):
             raise UserError(f"{self.name} must give returns if it sets uses_critic, and only then.")
         advantages = self._finite(advantages, rollout, "advantages")
         return Estimate(advantages, None if returns is None else self._finite(returns, rollout, "returns"))
 
-    def _finite(self, cells: Any, rollout: Rollout, label: str) -> Tensor:
-        if not _checked(cells, rollout, self.name, label)[rollout.action_weights > 0].isfinite().all():
+    def _finite(self, values: Any, rollout: Rollout, label: str) -> Tensor:
+        if not _checked(values, rollout, self.name, label)[rollout.action_weights > 0].isfinite().all():
             raise UserError(f"{self.name} gave {label} that are NaN or infinite.")
-        return cells.float()
+        return values.float()
 
 
 class CustomObjective(CustomState, Objective):
+    """A user's objective, with the same checks. What it logs is named `objective/NAME`."""
+
     def __init__(self, settings: CustomSettings) -> None:
-        self.own, self.name = _build(settings, "objective", Objective)
-        self.kl_to_old = self.own.kl_to_old
+        self.wrapped, self.name = _build(settings, "objective", Objective)
+        self.kl_to_old = self.wrapped.kl_to_old
         if self.kl_to_old not in (None, *get_args(KLDirection)):
             raise UserError(f"{self.name} must set kl_to_old to 'new-old' or 'old-new'.")
 
     def __call__(self, outputs: Outputs, batch: Rollout, advantages: Tensor) -> Terms:
         with blamed_on(self.name):
-            result = self.own(outputs, batch, advantages)
+            result = self.wrapped(outputs, batch, advantages)
         terms = result if isinstance(result, dict) else {"policy_loss": result}
         if not _checked(terms.get("policy_loss"), batch, self.name, "policy_loss").requires_grad:
             raise UserError(f"{self.name} gave a policy_loss with no gradient. Build it from `outputs`.")
@@ -126,11 +132,11 @@ class CustomObjective(CustomState, Objective):
     def adapt(self, update_kl: float) -> dict[str, float]:
         with blamed_on(self.name):
             return _prefixed(
-                {label: float(value) for label, value in (self.own.adapt(update_kl) or {}).items()}
+                {label: float(value) for label, value in (self.wrapped.adapt(update_kl) or {}).items()}
             )
 
     def damping(self, advantage_variance: Tensor) -> float:
-        return self.own.damping(advantage_variance)
+        return self.wrapped.damping(advantage_variance)
 
 
 def _prefixed(logged: dict[str, Any]) -> dict[str, Any]:
@@ -148,9 +154,9 @@ def _build(settings: CustomSettings, kind: str, base: type) -> tuple[Any, str]:
         return code(**settings.args), name
 
 
-def _checked(cells: Any, rollout: Rollout, name: str, label: str) -> Tensor:
+def _checked(values: Any, rollout: Rollout, name: str, label: str) -> Tensor:
     expected = tuple(rollout.action_mask.shape)
-    if not torch.is_tensor(cells) or cells.shape != expected:
-        found = f"shape {tuple(cells.shape)}" if torch.is_tensor(cells) else f"a {type(cells).__name__}"
+    if not torch.is_tensor(values) or values.shape != expected:
+        found = f"shape {tuple(values.shape)}" if torch.is_tensor(values) else f"a {type(values).__name__}"
         raise UserError(f"{name} must give {label} as a [batch, time] tensor, {expected}, but gave {found}.")
-    return cells
+    return values

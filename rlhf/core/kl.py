@@ -1,4 +1,4 @@
-"""The two things called "adaptive KL": PPO-Penalty's trust region, and RLHF's KL penalty to a reference."""
+"""The two things called "adaptive KL": PPO-Penalty's trust region, and the KL penalty to a reference."""
 
 import math
 from dataclasses import dataclass, replace

@@ -20,6 +20,8 @@ from rlhf.parallel.collectives import all_reduce_sum, gather
 
 
 class Learner:
+    """Updates a policy from rollouts, by any on-policy algorithm. It alone sums and divides losses."""
+
     def __init__(
         self,
         policy: Policy,
@@ -42,7 +44,7 @@ class Learner:
         )
 
     def update(self, rollout: Rollout, random: np.random.Generator) -> dict[str, float]:
-        """Learn from one rollout. `random` deals the minibatches, and must be alike on all processes."""
+        """Learn from one rollout. `random` shuffles the minibatches, and must be alike on all processes."""
         rollout = self._with_estimate(rollout)
         self.advantages = rollout.advantages
         if self.policy.memoryless:
@@ -61,6 +63,9 @@ class Learner:
 
         updates = [self._gradient_step(rollout, rows) for rows in self._minibatches(rollout, random)]
         metrics = mean_metrics(updates) | {"updates": len(updates)}
+        if self.settings.epochs * self.settings.minibatches == 1:
+            # These are measured before an update, so with only one they could not vary.
+            metrics = {name: metrics[name] for name in metrics if name not in ("approx_kl", "clip_fraction")}
         if rollout.values is not None and rollout.returns is not None:
             explained = explained_variance(rollout.values, rollout.returns, rollout.action_weights)
             metrics["explained_variance"] = explained
@@ -81,30 +86,30 @@ class Learner:
         return replace(rollout, advantages=weighted(advantages, counts), returns=returns)
 
     def _minibatches(self, rollout: Rollout, random: np.random.Generator) -> Iterator[Tensor]:
-        """This process's rows of each minibatch. The deal is global, so it ignores how rows are shared."""
+        """This process's rows of each minibatch. The shuffle is global, so sharding does not change it."""
         size = int(all_reduce_sum(torch.ones_like(rollout.indices)))
         for _ in range(self.settings.epochs):
             assignment = torch.as_tensor(random.permutation(size) % self.settings.minibatches).to(
                 rollout.indices
             )
-            own = torch.where(rollout.weights > 0, assignment[rollout.indices], -1)
+            assigned = torch.where(rollout.weights > 0, assignment[rollout.indices], -1)
             for minibatch in range(self.settings.minibatches):
-                if all_reduce_sum(members := own == minibatch) > 0:
+                if all_reduce_sum(members := assigned == minibatch) > 0:
                     yield members.nonzero()[:, 0]
 
     def _gradient_step(self, rollout: Rollout, rows: Tensor) -> dict[str, float]:
         at_old_policy = rollout.log_prob is None
         minibatch = rollout[rows]
-        shares = loss_shares(minibatch, self.settings.aggregate)
+        weights = loss_shares(minibatch, self.settings.aggregate)
 
         def backward() -> dict[str, Tensor | float]:
             self.optimizer.clear_gradients()
             sums: dict[str, Tensor | float] = defaultdict(float)
 
-            def learn(terms: Terms, part: Tensor) -> None:
-                weighted(terms["loss"], shares[part]).sum().backward()
+            def accumulate(terms: Terms, part: Tensor) -> None:
+                weighted(terms["loss"], weights[part]).sum().backward()
                 for name, term in terms.items():
-                    sums[name] += weighted(term.detach(), shares[part]).sum()
+                    sums[name] += weighted(term.detach(), weights[part]).sum()
 
             for part in self.policy.split(minibatch, self.needs):
                 batch = minibatch[part]
@@ -112,9 +117,9 @@ class Learner:
                     outputs = self._forward_as_old(batch, self.needs, rollout, rows[part])
                 else:
                     outputs = self.policy(batch, self.needs)
-                learn(self._terms(outputs, batch), part)
+                accumulate(self._terms(outputs, batch), part)
                 if self.policy.separate_critic:
-                    learn(self._value_terms(self.policy.separate_critic(batch), batch), part)
+                    accumulate(self._value_terms(self.policy.separate_critic(batch), batch), part)
             return sums
 
         metrics: dict[str, float] = defaultdict(float)
@@ -180,7 +185,7 @@ class Learner:
 
 
 def loss_shares(minibatch: Rollout, aggregate: str) -> Tensor:
-    """[batch, time] Each action's share of the loss. Counts are global, so no split changes the gradient."""
+    """[batch, time] Each action's weight in the loss. Counts are global, so no split changes the gradient."""
     weights = minibatch.action_weights
     if aggregate == "tokens":
         return weights / all_reduce_sum(weights)

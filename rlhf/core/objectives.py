@@ -13,6 +13,8 @@ Terms = dict[str, Tensor]
 
 
 class Objective:
+    """A loss for each action. Subclass it, and name the class as `algorithm.objective`."""
+
     kl_to_old: KLDirection | None = None
     """Set this to get the exact KL in `outputs`, and its mean after each rollout in `adapt`."""
 

@@ -16,7 +16,7 @@ from rlhf.parallel.collectives import process_count
 
 MAX_SKIPPED_IN_A_ROW = 5
 Groups = Sequence[tuple[Mapping[str, nn.Parameter], float]]
-"""Parameters by name, and their peak learning rate. Each group is clipped on its own."""
+"""Parameters by name, and their peak learning rate. Each group is clipped on its tensor."""
 
 
 def lr_factor(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -61,7 +61,7 @@ class Adam:
 
 
 class Optimizer:
-    """Trains fp32 parameters while the modules that own them compute in `dtype`.
+    """Trains fp32 parameters while the modules that hold them compute in `dtype`.
 
     In bf16 a small update would round away, so each parameter becomes a working copy of an fp32 master.
     Gradients add up in fp32, and are summed over processes once for each update.
@@ -80,9 +80,9 @@ class Optimizer:
         for parameter in dict.fromkeys(chain.from_iterable(group.values() for group, _ in groups)):
             self._adopt(parameter, dtype, device)
         self._groups = [
-            {name: own for name, own in group.items() if own.requires_grad} for group, _ in groups
+            {name: tensor for name, tensor in group.items() if tensor.requires_grad} for group, _ in groups
         ]
-        self.trainable = {name: own for group in self._groups for name, own in group.items()}
+        self.trainable = {name: tensor for group in self._groups for name, tensor in group.items()}
         self.adams = [
             Adam(list(map(self._master, group.values())), lr, settings)
             for group, (_, lr) in zip(self._groups, groups, strict=True)
@@ -120,7 +120,7 @@ class Optimizer:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Views of the masters that learn and of the optimizer's state, named `KIND/PARAMETER`."""
+        """Views of the trainable masters and of the optimizer's state, named `KIND/PARAMETER`."""
         state = {"skipped_in_a_row": self._skipped_in_a_row}
         for group, adam in zip(self._groups, self.adams, strict=True):
             for index, (name, parameter) in enumerate(group.items()):
@@ -129,7 +129,7 @@ class Optimizer:
                     "mean": adam.means[index],
                     "square": adam.squares[index],
                 }
-                state |= {f"{kind}/{name}": self.as_whole(share, parameter) for kind, share in kinds.items()}
+                state |= {f"{kind}/{name}": self.as_whole(shard, parameter) for kind, shard in kinds.items()}
                 state[f"count/{name}"] = adam.counts[index]
         return state
 
@@ -140,8 +140,8 @@ class Optimizer:
         self.copy_from_masters()
 
     def snapshot(self) -> dict[str, Tensor]:
-        """A copy, in main memory, of this process's share of the masters that learn."""
-        return {name: self._master(own).to("cpu", copy=True) for name, own in self.trainable.items()}
+        """A copy, in main memory, of this process's shard of the trainable masters."""
+        return {name: self._master(tensor).to("cpu", copy=True) for name, tensor in self.trainable.items()}
 
     @torch.no_grad()
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
@@ -159,9 +159,9 @@ class Optimizer:
         """A whole fp32 copy in main memory, to be saved."""
         return self._masters.get(parameter, parameter).detach().to("cpu", torch.float32, copy=True)
 
-    def as_whole(self, share: Tensor, parameter: Tensor) -> Tensor:
-        """This process's share of something shaped like `parameter`, as a checkpoint takes it."""
-        return share
+    def as_whole(self, shard: Tensor, parameter: Tensor) -> Tensor:
+        """This process's shard of something shaped like `parameter`, as a checkpoint takes it."""
+        return shard
 
     def _adopt(self, parameter: nn.Parameter, dtype: torch.dtype, device: torch.device | None) -> None:
         given = parameter.detach()
@@ -177,7 +177,7 @@ class Optimizer:
         return self._masters[parameter]
 
     def _gradient(self, parameter: Tensor) -> Tensor:
-        # A process whose share was empty has no gradient, and must still join the sum.
+        # A process whose shard was empty has no gradient, and must still join the sum.
         return (
             torch.zeros_like(self._master(parameter)) if parameter.grad is None else parameter.grad.to_dense()
         )
@@ -259,5 +259,6 @@ class BestWeights:
             self._copy = self.optimizer.snapshot()
         trainable = self.optimizer.trainable
         return {
-            f"best/{name}": self.optimizer.as_whole(own, trainable[name]) for name, own in self._copy.items()
+            f"best/{name}": self.optimizer.as_whole(tensor, trainable[name])
+            for name, tensor in self._copy.items()
         }

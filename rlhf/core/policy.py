@@ -34,6 +34,8 @@ class Outputs:
 
 
 class Policy(Protocol):
+    """What the learner trains: `models.policy.TokenPolicy`, or an actor-critic for control."""
+
     memoryless: bool
     """Whether a step's outputs need nothing from earlier steps. Minibatches then mix all rows' steps."""
     separate_critic: Callable[[Rollout], Tensor] | None

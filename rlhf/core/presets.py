@@ -59,6 +59,8 @@ _ObjectiveName = Literal["score", "clip", "penalty"]
 
 
 class OnPolicySettings(PresetSettings):
+    """The keys under `algorithm` that tokens and control share."""
+
     name: str
     advantage: Annotated[Annotated[_EstimatorName, Tag("<name>")] | _Own, _BY_FORM]
     """`gae`, `monte-carlo`, `leave-one-out`, `standardised`, or `{use: file.py:Name, args: {…}}`."""
@@ -73,7 +75,7 @@ class OnPolicySettings(PresetSettings):
     gae_lambda: float = Field(1.0, ge=0, le=1)
     """GAE's λ. Below 1, early actions learn of a late reward mostly through the critic."""
     baseline: Literal["none", "mean", "learned"] = "mean"
-    """What `monte-carlo` takes off a return: nothing, the mean over the batch's other rows, or V(s)."""
+    """What `monte-carlo` subtracts from a return: nothing, the mean over the batch's other rows, or V(s)."""
     whiten: bool
     """Give each rollout's advantages mean 0 and variance 1."""
     aggregate: Literal["tokens", "sequences", "constant"] = "tokens"
@@ -100,6 +102,8 @@ class OnPolicySettings(PresetSettings):
 
 
 class TokenAlgorithmSettings(OnPolicySettings):
+    """The keys under `algorithm` for `task: policy`."""
+
     PRESETS = ON_TOKENS
 
     name: Literal["reinforce", "a2c", "ppo-clip", "ppo-penalty", "rloo", "grpo"] = "ppo-clip"
@@ -107,7 +111,7 @@ class TokenAlgorithmSettings(OnPolicySettings):
     group_size: int = Field(ge=1)
     """Completions for each prompt."""
     leash: Literal["reward", "loss"]
-    """Whether `reference_kl` is taken off each token's reward, or added to its loss."""
+    """Whether `reference_kl` is subtracted from each token's reward, or added to its loss."""
 
     @model_validator(mode="after")
     def _groups_have_members(self) -> Self:

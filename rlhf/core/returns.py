@@ -44,6 +44,6 @@ def _scan(terms: Tensor, decay: Tensor) -> Tensor:
     return terms
 
 
-def _ahead(cells: Tensor, steps: int) -> Tensor:
-    """[batch, time] The cell `steps` later, and 0 past the edge."""
-    return F.pad(cells[:, steps:], (0, steps))
+def _ahead(values: Tensor, steps: int) -> Tensor:
+    """[batch, time] The value `steps` later, and 0 past the edge."""
+    return F.pad(values[:, steps:], (0, steps))

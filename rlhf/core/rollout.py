@@ -16,12 +16,12 @@ _BY_STEP = (
 
 @dataclass
 class Rollout:
-    """This process's rows of experience. A cell outside `action_mask` may hold anything."""
+    """This process's rows of experience. An entry outside `action_mask` may hold anything."""
 
     data: Any
     """The collector's own data, which only the policy opens. `data[rows]` selects rows."""
     indices: Tensor
-    """[batch] Each row's place in the batch of all processes."""
+    """[batch] Each row's index in the batch of all processes."""
     prompt_ids: Tensor
     """[batch] Rows with the same id began from the same prompt, on any process."""
     weights: Tensor
@@ -54,8 +54,8 @@ class Rollout:
         # A stray dimension would broadcast into a wrong loss without any error.
         expected = self.action_mask.shape
         for name in _BY_STEP:
-            if (cells := getattr(self, name)) is not None and cells.shape != expected:
-                raise ValueError(f"{name} has shape {tuple(cells.shape)}, not {tuple(expected)}")
+            if (values := getattr(self, name)) is not None and values.shape != expected:
+                raise ValueError(f"{name} has shape {tuple(values.shape)}, not {tuple(expected)}")
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -67,13 +67,13 @@ class Rollout:
         return Rollout(*selected)
 
     def by_action(self, weights: Tensor) -> "Rollout":
-        """A row of one step for each action, with its cell of `weights`. `data` must be [batch, time, …]."""
+        """A row of one step for each action, with its entry of `weights`. `data` must be [batch, time, …]."""
         rows, steps = self.action_mask.nonzero(as_tuple=True)
         columns = {name: getattr(self, name) for name in ("data", "distribution", *_BY_STEP)}
-        cells = {name: column[rows, steps, None] for name, column in columns.items() if column is not None}
+        values = {name: column[rows, steps, None] for name, column in columns.items() if column is not None}
         return replace(
             self,
-            **cells,
+            **values,
             indices=sum(gather([len(rows)])[: process_index()]) + torch.arange(len(rows)),
             prompt_ids=self.prompt_ids[rows],
             weights=weights[rows, steps],

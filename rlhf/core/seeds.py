@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class Purpose(IntEnum):
+    """What a random stream is for. Changing a number would change every run."""
+
     DATA_ORDER = 1
     SAMPLING = 2
     MINIBATCHES = 3

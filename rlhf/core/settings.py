@@ -14,6 +14,8 @@ class Settings(BaseModel):
 
 
 class OptimizerSettings(Settings):
+    """The keys under `optimizer`."""
+
     lr: float = Field(2e-5, ge=0)
     """AdamW's peak learning rate."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -37,6 +39,8 @@ class OptimizerSettings(Settings):
 
 
 class TrustRegionSettings(Settings):
+    """The keys under `algorithm.trust_region`."""
+
     target: float = Field(0.01, gt=0)
     """PPO-Penalty's target for d, the KL between the updated and the collecting policy, in nats an action."""
     coefficient: float = Field(1.0, ge=1e-4, le=1e4)
@@ -46,6 +50,8 @@ class TrustRegionSettings(Settings):
 
 
 class KLPenaltySettings(Settings):
+    """The keys under `reference_kl`."""
+
     coefficient: float = Field(0.05, ge=0)
     """β, the price of a nat of KL from the starting model. At 0, no reference model is loaded."""
     target: float | None = Field(None, gt=0)

@@ -1,4 +1,4 @@
-"""Weighted statistics over all processes. Cells of weight 0 may hold anything, NaN included."""
+"""Weighted statistics over all processes. Entries of weight 0 may hold anything, NaN included."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def mean(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def variance(values: Tensor, weights: Tensor) -> Tensor:
-    """A scalar: the population variance, so that a single cell gives 0."""
+    """A scalar: the population variance, so that a single value gives 0."""
     return mean((values - mean(values, weights)).square(), weights)
 
 

@@ -23,6 +23,8 @@ TO_SAVE_MEMORY = (
 
 @dataclass
 class TokenBudget:
+    """The most tokens in a micro-batch. It halves each time that memory runs out."""
+
     tokens: int
     may_shrink: bool = True
     """Not with sharded models, where a process cannot repeat a pass by itself."""

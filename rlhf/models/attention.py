@@ -36,6 +36,8 @@ class Layer:
 
 
 class Attention(Protocol):
+    """What each layer calls in place of its own attention."""
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """Query [tokens, heads, size], key and value [tokens, kv heads, size] → [tokens, heads, size]."""
 
@@ -93,8 +95,8 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer:
         scores = torch.add(mask, scores, alpha=layer.scale)
     else:
         scores = layer.softcap * torch.tanh(scores.float() * (layer.scale / layer.softcap)) + mask
-    shares = scores.softmax(dim=-1).to(value.dtype).view(batch, key.shape[1], -1, key.shape[2])
-    return (shares @ value).view(batch, heads, queries, -1)
+    probabilities = scores.softmax(dim=-1).to(value.dtype).view(batch, key.shape[1], -1, key.shape[2])
+    return (probabilities @ value).view(batch, heads, queries, -1)
 
 
 def _by_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
@@ -187,7 +189,7 @@ def _of_like_shape(branches: list[Branch], slack: int) -> list[list[Branch]]:
 
 
 def _pad(paths: list[np.ndarray]) -> np.ndarray:
-    """[paths, longest] Each path with its last place repeated, which lies past what its queries can see."""
+    """[paths, longest] Each path with its last index repeated, which lies past what its queries can see."""
     longest = max(map(len, paths))
     return np.stack([path[np.minimum(np.arange(longest), len(path) - 1)] for path in paths])
 

@@ -83,7 +83,7 @@ def layers_of(base: nn.Module) -> list[nn.Module]:
 
 
 def freeze_lower_layers(base: nn.Module, share: float) -> None:
-    """Leave only the upper layers learning, and the head unless it is tied to the embeddings."""
+    """Leave only the upper layers trainable, and the head unless it is tied to the embeddings."""
     if share == 0:
         return
     layers = layers_of(base)

@@ -17,20 +17,24 @@ PADDING_SLACK = 64
 
 @dataclass(frozen=True)
 class Branch:
+    """A run of packed tokens, and the prefix that they attend to."""
+
     path: np.ndarray
-    """[length] The place in the pack of each token of one sequence."""
+    """[length] The index in the pack of each token of one sequence."""
     shared: int
     """How many of them an earlier branch put there. The rest are this branch's own."""
 
 
 @dataclass(frozen=True)
 class PrefixTree:
+    """Sequences in one flat row of tokens, in which a shared prefix stands once."""
+
     ids: np.ndarray
     """[tokens] One token for each distinct prefix."""
     positions: np.ndarray
     """[tokens] Each token's position in its sequences."""
     paths: list[np.ndarray]
-    """For each sequence, in the order given, the place in the pack of each of its tokens."""
+    """For each sequence, in the order given, the index in the pack of each of its tokens."""
     branches: list[Branch]
 
 

@@ -66,7 +66,7 @@ class TokenPolicy:
             assert self._old_head is not None and batch.distribution is not None
             old = OldPolicy(self._old_head, batch.distribution[mask], needs.kl_to_old)
         outputs = self._run(lambda: self._by_action(batch.data, needs, old))
-        return Outputs(**{name: scatter_actions(cells, mask) for name, cells in outputs.items()})
+        return Outputs(**{name: scatter_actions(tensor, mask) for name, tensor in outputs.items()})
 
     def _value(self, batch: Rollout) -> Tensor:
         assert self.critic is not None
@@ -85,4 +85,4 @@ class TokenPolicy:
             "kl_to_old": statistics.kl if old else None,
             "distribution": features.detach() if needs.distribution else None,
         }
-        return {name: cells for name, cells in outputs.items() if cells is not None}
+        return {name: tensor for name, tensor in outputs.items() if tensor is not None}

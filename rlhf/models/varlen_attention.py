@@ -64,11 +64,11 @@ def _kernel_agrees(query: Tensor, value: Tensor, layer: Layer) -> bool:
     # The hooks keep this out of what activation checkpointing records.
     @torch.enable_grad()
     def measured(attention: Attention) -> Tensor:
-        query, key, value = own = [cells.clone().requires_grad_() for cells in inputs]
+        query, key, value = own = [tensor.clone().requires_grad_() for tensor in inputs]
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             output = attention(query, key, value, layer)
             gradients = torch.autograd.grad(output, own, inputs[0])
-        return torch.cat([cells.flatten() for cells in (output, *gradients)])
+        return torch.cat([tensor.flatten() for tensor in (output, *gradients)])
 
     expected = measured(TreeAttention(tree, device))
     return passes_check(

@@ -1,8 +1,13 @@
 """Checkpoint state of format 1, which named each value by its attribute, under today's fixed keys."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlhf.core.state import State, capture, restore
+from rlhf.runs.checkpoints import Checkpoint
+from rlhf.terminal import note
+
+if TYPE_CHECKING:
+    from rlhf.trainers.base import Trainer
 
 _RENAMED = {
     "leash": "kl_penalty",
@@ -69,3 +74,10 @@ def _episodes(saved: State) -> State:
         else:
             layers.append((attributes, random))
     return {"processes": saved["processes"], "gymnasium": capture(layers), "parts": parts}
+
+
+def announce_changes(trainer: "Trainer", checkpoint: Checkpoint) -> None:
+    """Say where a run of format 1 goes on with other rows or rewards than it began with."""
+    manifest = checkpoint.manifest()
+    if manifest and manifest.format_version == 1 and manifest.steps != trainer.steps:
+        note(f"This run began under release 0.1.0, which planned {manifest.steps:,} steps.")

@@ -54,6 +54,8 @@ class Trainer(ABC):
 
     steps: int
     sharded = False
+    has_validation_split = False
+    """Whether `validate` and `evaluate` use different rows."""
     best: BestWeights | None = None
     """If the run saves its best weights, and not its last."""
     callback: "EvaluationCallback | None" = None
@@ -77,7 +79,7 @@ class Trainer(ABC):
         with explained_failures():
             metrics = self._advance(rate)
         timing = {"step": self.steps_done, "seconds": time.perf_counter() - started}
-        return timing | metrics | {"lr": rate * self._optimizer_settings.lr}
+        return timing | metrics | {"lr": rate * self._damping() * self._optimizer_settings.lr}
 
     @abstractmethod
     def _advance(self, rate: float) -> Metrics:
@@ -86,6 +88,15 @@ class Trainer(ABC):
     @abstractmethod
     def evaluate(self) -> Metrics:
         """Measure the present model on held-out rows or fresh episodes."""
+
+    def validate(self) -> Metrics:
+        """The evaluation during training, which may pick the model."""
+        return self.evaluate()
+
+    def _damping(self) -> float:
+        """The factor that the last step's objective put on the learning rate, as PPO-Penalty does."""
+        learner = getattr(self, "learner", None)
+        return learner.optimizer.damping if isinstance(learner, Learner) else 1.0
 
     def findings(self) -> dict[str, Any]:
         """What the finished run's summary holds beside its evaluations."""

@@ -295,3 +295,17 @@ def test_tokens_that_the_policy_did_not_sample_are_context_and_never_actions(pol
         assert_close(found[rollout.action_mask], expected, atol=3e-5, rtol=0)
     assert rollout.sampler_log_prob[0].tolist() == [-1, 0, 0, -2, 0, 0]
     assert rollout.rewards[0].tolist() == pytest.approx([0, 0, 0, episode.score.total, 0, 0])
+
+
+def test_ppo_penalty_logs_the_learning_rate_that_it_used(policy_recipe):
+    algorithm = {"name": "ppo-penalty", "trust_region": {"target": 0.5, "coefficient": 100}}
+    # Whitened advantages have a variance of 1, so β₀ = √(1/(2·0.5)) = 1, and the rate is damped by √(β₀/β).
+    assert rlhf.trainer(policy_recipe, algorithm=algorithm).step()["lr"] == pytest.approx(1e-4, rel=1e-3)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_metrics_of_the_ratio_are_logged_only_where_it_can_leave_1(policy_recipe, epochs):
+    metrics = rlhf.trainer(policy_recipe, algorithm={"epochs": epochs}).step()
+    assert (
+        metrics["approx_kl"] > 0 if epochs > 1 else metrics.keys().isdisjoint({"approx_kl", "clip_fraction"})
+    )
