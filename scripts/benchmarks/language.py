@@ -1,4 +1,4 @@
-"""Time PPO, GRPO and reward training beside TRL's, on the same rows. Start it with scripts/benchmark."""
+"""Time a step of each trainer beside TRL's, on the same rows. Start it with scripts/benchmark."""
 
 import argparse
 import json
@@ -23,7 +23,8 @@ HERE = Path(__file__).parent
 # The product sets these for itself, so the peer gets them too.
 PEER_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # For both sides, since each imports torch before its toolkit.
-PEER_MICRO_BATCH = {"ppo": 8, "grpo": 2, "reward": 1}
+PEER_MICRO_BATCH = {"ppo": 8, "grpo": 2, "reward": 1, "dpo": 1, "sft": 1}
+PEER_PACKING = 512
 CRITICS = {
     "separate critic": {"critic": "separate", "critic_init": "reward"},
     "shared critic": {"critic": "shared"},
@@ -68,6 +69,9 @@ def sides_of(job: str, precision: str, peers: str, micro_batches: list[int]) -> 
         Side(f"TRL {version}, micro-batch {rows}", [script], settings | {"micro_batch": rows}, environment)
         for rows in micro_batches or [PEER_MICRO_BATCH[job]]
     ]
+    if job == "sft":
+        packed = settings | {"micro_batch": 1, "packing": PEER_PACKING}
+        theirs.append(Side(f"TRL {version}, packed to {PEER_PACKING}", [script], packed, environment))
     forms = {f"rlhf, {name}": changes for name, changes in CRITICS.items()} if job == "ppo" else {"rlhf": {}}
     return theirs + [
         Side(name, ["language_rlhf.py"], settings | {"changes": own}) for name, own in forms.items()

@@ -18,12 +18,13 @@ from rlhf.rollouts import engine
 from rlhf.rollouts.collector import Collector
 from rlhf.terminal import is_main_process
 from rlhf.trainers import reward
+from rlhf.trainers.supervised import SupervisedTrainer
 
 PHASES = {
     "sample": [(Collector, "run")],
     "score": [(CombinedReward, "__call__")],
     "reference and critic": [(Collector, "annotate")],
-    "learn": [(Learner, "update"), (reward, "backward_pairs")],
+    "learn": [(Learner, "update"), (reward, "backward_pairs"), (SupervisedTrainer, "_measure")],
     "optimizer": [(Optimizer, "step")],
 }
 
@@ -36,6 +37,9 @@ def recipe(work: dict[str, Any]) -> dict[str, Any]:
     if job == "reward":
         data = {"train": file, "held_out": 0, "validation_share": 0, "max_tokens": work["pair_tokens"]}
         return shared | {"task": "reward", "data": data, "batch_size": work["pairs"]}
+    if job in ("dpo", "sft"):
+        data = {"train": file, "held_out": 0, "max_tokens": work["pair_tokens"]}
+        return shared | {"task": job, "data": data, "batch_size": work["pairs" if job == "dpo" else "turns"]}
     shared |= {
         "task": "policy",
         "data": {"train": file, "held_out": 0, "max_prompt_tokens": work["prompt_tokens"]},

@@ -1,11 +1,20 @@
-"""TRL's side of the GRPO and reward benchmarks."""
+"""TRL's side of the GRPO, reward, DPO and SFT benchmarks."""
 
 import tempfile
 from typing import Any
 
 from datasets import Dataset
 from side import DTYPES, read_work, report, shortness
-from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 from trl_settings import StepClock, adapters, shared_settings
 
 
@@ -35,10 +44,34 @@ def reward(work: dict[str, Any], folder: str, **own: Any) -> Any:
     return RewardTrainer(work["model"], config, train_dataset=rows, peft_config=adapters(work, "SEQ_CLS"))
 
 
+def dpo(work: dict[str, Any], folder: str, **own: Any) -> Any:
+    config = DPOConfig(
+        **shared_settings(work, folder, work["pairs"]),
+        **own,
+        max_length=work["pair_tokens"],
+        train_sampling_strategy="sequential",
+    )
+    rows = Dataset.from_list(work["dpo_rows"]).remove_columns("ids")
+    return DPOTrainer(work["model"], args=config, train_dataset=rows, peft_config=adapters(work, "CAUSAL_LM"))
+
+
+def sft(work: dict[str, Any], folder: str, **own: Any) -> Any:
+    """A step is one epoch, with packing too: there are then fewer micro-batches than it would accumulate."""
+    packing = work.get("packing", 0)
+    config = SFTConfig(
+        **shared_settings(work, folder, work["dialogues"]),
+        **own,
+        packing=bool(packing),
+        max_length=packing or work["pair_tokens"],
+    )
+    rows = Dataset.from_list(work["sft_rows"])
+    return SFTTrainer(work["model"], config, train_dataset=rows, peft_config=adapters(work, "CAUSAL_LM"))
+
+
 def main() -> None:
     work, clock = read_work(), StepClock()
     with tempfile.TemporaryDirectory() as folder:
-        build = grpo if work["job"] == "grpo" else reward
+        build = {"grpo": grpo, "reward": reward, "dpo": dpo, "sft": sft}[work["job"]]
         trainer = build(
             work, folder, max_steps=work["steps"], model_init_kwargs={"dtype": DTYPES[work["precision"]]}
         )

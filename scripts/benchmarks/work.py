@@ -1,6 +1,7 @@
 """The work that both sides of a benchmark get, as a JSON file."""
 
 import json
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.data.cursor import DataCursor
-from rlhf.data.rows import as_messages
+from rlhf.data.rows import Pair, as_messages
 from rlhf.data.splits import read_pairs
 from rlhf.models.chat import Renderer
 from rlhf.models.loading import load_tokenizer, quiet_transformers
@@ -23,6 +24,7 @@ SIZES = {
     "new_tokens": 48,
     "pairs": 8,
     "pair_tokens": 512,
+    "dialogues": 16,
 }
 PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -63,6 +65,9 @@ def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) 
         steps * work["pairs"],
     )
 
+    work["dpo_file"], work["dpo_rows"] = work["reward_file"], work["reward_rows"]
+    work |= _dialogues(folder / "sft.jsonl", pairs, renderer, work["dialogues"], work["pair_tokens"])
+
     # An untrained head takes as long as a trained one.
     torch.manual_seed(0)
     work["reward_model"] = str(folder / "reward-model")
@@ -73,6 +78,27 @@ def write_work(folder: Path, model: str, data: str, steps: int, **changes: int) 
     renderer.tokenizer.save_pretrained(work["reward_model"])
     (folder / "work.json").write_text(json.dumps(work))
     return folder / "work.json"
+
+
+def _dialogues(file: Path, pairs: list[Pair], renderer: Renderer, count: int, limit: int) -> dict[str, Any]:
+    """Each step of SFT trains on every assistant turn of these. A peer gets each dialogue as one sequence."""
+    rows, dialogues, turns = [], [], 0
+    for pair in pairs:
+        messages = as_messages(pair.prompt) + as_messages(pair.chosen, "assistant")
+        render = partial(renderer.tokenizer.apply_chat_template, return_dict=False)
+        if len(rows) == count or len(ids := render(messages)) > limit:
+            continue
+        labels = [-100] * len(ids)
+        for turn in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
+            start, end = (
+                len(render(messages[:turn], add_generation_prompt=True)),
+                len(render(messages[: turn + 1])),
+            )
+            labels[start:end], turns = ids[start:end], turns + 1
+        rows.append({"input_ids": ids, "labels": labels})
+        dialogues.append({"messages": messages})
+    file.write_text("".join(json.dumps(row) + "\n" for row in dialogues))
+    return {"sft_file": str(file), "sft_rows": rows, "turns": turns}
 
 
 def _as_chat_model(model: str, folder: Path) -> str:
