@@ -4,7 +4,7 @@ stages:
   sft:
     task: sft
     model: distilbert/distilgpt2
-    data: &pairs {train: data/cheerful-pairs-train.jsonl, eval: data/cheerful-pairs-eval.jsonl}   # SFT learns the chosen replies
+    data: &pairs {train: data/cheerful-pairs-train.jsonl, eval: data/cheerful-pairs-eval.jsonl}   # SFT learns the chosen completions
     optimizer: {lr: 5e-5}
     epochs: 1
   reward:

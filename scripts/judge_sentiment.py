@@ -73,7 +73,7 @@ def main() -> None:
         "texts": len(texts),
         "positive": fmean(verdict["label"] == "POSITIVE" for verdict in verdicts),
         "kl": fmean(kls),
-        "leash_kl_last_tenth": fmean(line["reference_kl"] for line in metrics[-len(metrics) // 10 :]),
+        "reference_kl_last_tenth": fmean(line["reference_kl"] for line in metrics[-len(metrics) // 10 :]),
     }
     if "trust_region_kl" in metrics[-1]:
         result["median_d_last_half"] = median(

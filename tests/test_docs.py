@@ -24,8 +24,11 @@ def test_the_list_of_keys_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_recipes_are_valid(page):
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
-        assert (page.parent / link).exists()
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text("utf-8")):
+        assert (target := page.parent / (file or page.name)).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
     for block in blocks(page, "yaml"):
         given = parse_yaml(block)
         given = given if given.get("task") == "control" else {"task": "policy", "model": "any"} | given
@@ -35,7 +38,7 @@ def test_links_lead_somewhere_and_recipes_are_valid(page):
 def test_the_python_examples_run(tmp_path, monkeypatch, base_model, encoder_model):
     monkeypatch.chdir(tmp_path)
     tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "It was", "chosen": " good", "rejected": " bad"}])
-    code = "\n".join(blocks(ROOT / "docs" / "python.md", "python"))
+    code = "\n".join(blocks(ROOT / "docs" / "python.md", "python")[:-1])
     code = code.replace("distilbert/distilbert-base-uncased", encoder_model)
     names = {}
     exec(code.replace("distilbert/distilgpt2", base_model), names)
@@ -52,7 +55,7 @@ def test_the_control_example_runs(tmp_path, monkeypatch):
 
 
 def test_the_example_estimator_and_objective_learn_on_both_tasks(tmp_path, policy_recipe):
-    (code,), (recipe,) = (blocks(ROOT / "docs" / "extending.md", language) for language in ("python", "yaml"))
+    code, recipe = (blocks(ROOT / "docs" / "python.md", language)[-1] for language in ("python", "yaml"))
     assert len(code.splitlines()) < 30
     (tmp_path / "mine.py").write_text(code, "utf-8")
     (tmp_path / "mine.yaml").write_text(recipe, "utf-8")

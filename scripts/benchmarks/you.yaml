@@ -1,4 +1,4 @@
-# PPO toward replies that say "you", for measuring memory. Give it prompts with --data.train=FILE.
+# PPO toward completions that say "you", for measuring memory. Give it prompts with --data.train=FILE.
 task: policy
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 data: {max_prompt_tokens: 64, held_out: 0, max_eval_rows: 32}
