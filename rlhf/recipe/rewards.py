@@ -75,6 +75,8 @@ class EvaluationSettings(Settings):
     """A reward that only evaluations use, and that is never optimised. Its keys are those of `rewards.N`."""
     keep: Literal["best", "last"] = "best"
     """With a judge, the saved model is the one that it scored highest, or the last."""
+    validation_share: float = Field(0.5, ge=0, lt=1)
+    """With a judge and `keep: best`, the share of held-out prompts that pick the model. The rest test it."""
     stop_on: list[AlarmKind] = Field(default_factory=list)
     """The alarms that end the run: any of `judge`, `length`, `repetition` and `unfinished`."""
 
