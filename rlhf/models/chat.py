@@ -14,6 +14,7 @@ from rlhf.data.rows import Completion, Message, Prompt, as_messages
 from rlhf.errors import UserError
 from rlhf.models.packing import Ids
 from rlhf.recipe.paths import is_template_source
+from rlhf.recipe.run_date import template_date
 from rlhf.recipe.schema import ChatSettings
 
 # A Unicode noncharacter. While the template runs, it brackets control-token text that a message holds.
@@ -23,11 +24,20 @@ Variables = dict[str, Any]
 """A row's own variables for the chat template, such as `tools`."""
 
 
+class RowRefused(UserError):
+    """The chat template cannot express a row. `problem` completes "rows that …"."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+
 @dataclass(frozen=True)
 class Fitted:
     ids: list[Ids]
     shortened: bool
     """Whether the oldest turns had to go."""
+    notes: tuple[str, ...] = ()
 
 
 class Renderer:
@@ -35,7 +45,7 @@ class Renderer:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: ChatSettings) -> None:
         self.tokenizer = tokenizer
-        self.chat = chat
+        self.chat = chat.model_copy(update={"date": chat.date or template_date()})
         if chat.template is not None:
             is_source = is_template_source(chat.template)
             tokenizer.chat_template = (

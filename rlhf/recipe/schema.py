@@ -1,5 +1,6 @@
 """The keys of every recipe, and of the tasks on language models. The algorithm's are in `core.presets`."""
 
+import datetime
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
@@ -21,15 +22,25 @@ Precision = Literal["auto", "bf16", "fp32"]
 
 
 class ChatSettings(Settings):
+    """How messages become a model's input."""
+
     system: str | None = None
     """A system prompt, for rows that have none."""
     template: str | None = None
     """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`."""
+    date: datetime.date | None = None
+    """The day that the template takes for today, as in `2026-03-31`. The default is the run's first day."""
+    text_pair: bool | None = None
+    """Whether a reward model gets prompt and completion as a text pair. By default, a new encoder does."""
+    max_refused: float = Field(0.05, ge=0, le=1)
+    """The share of rows that may be left out because the template cannot express them. More is an error."""
 
 
 class GenerationSettings(Settings):
+    """How completions are sampled."""
+
     max_new_tokens: int = Field(64, ge=1)
     """A completion is truncated at this length."""
     temperature: float = Field(1.0, gt=0)
@@ -37,14 +48,16 @@ class GenerationSettings(Settings):
     stop: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(default_factory=list)
     """A completion also ends once it holds one of these strings. Rewards get the text before it."""
     truncated: Literal["score", "penalise", "mask"] = "score"
-    """A truncated completion is scored as it stands, scored less a penalty, or left out of the update."""
+    """A truncated completion is scored as it stands, scored minus a penalty, or left out of the update."""
     truncation_penalty: float = Field(1.0, ge=0)
     """What `penalise` takes off the reward."""
 
 
 class LossSettings(Settings):
+    """The loss of a reward model."""
+
     margin_scale: float = Field(1.0, ge=0)
-    """A pair's margin, times this, is how far ahead the chosen completion should score. 0 ignores margins."""
+    """A pair's margin, times this, is how much higher the chosen completion should score. 0 ignores margins."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
     """The share of labels that are taken to be wrong."""
     centring: float = Field(0.0, ge=0)
@@ -52,6 +65,8 @@ class LossSettings(Settings):
 
 
 class LoraSettings(Settings):
+    """Low-rank adapters."""
+
     rank: int = Field(16, ge=1, le=4096)
     """The rank of each adapter."""
     alpha: int | None = Field(None, ge=1)
@@ -61,6 +76,8 @@ class LoraSettings(Settings):
 
 
 class PolicyOptimizerSettings(OptimizerSettings):
+    """The optimizer of a policy and its critic."""
+
     lr: float = Field(3e-6, ge=0)
     """AdamW's peak learning rate."""
     critic_lr: float | None = Field(None, ge=0)
@@ -72,6 +89,8 @@ class PolicyOptimizerSettings(OptimizerSettings):
 
 
 class CheckpointSettings(Settings):
+    """When checkpoints are written, and how many are kept."""
+
     every_steps: int | None = Field(None, ge=1)
     """Steps between checkpoints."""
     every_minutes: float | None = Field(10, gt=0)
@@ -81,6 +100,8 @@ class CheckpointSettings(Settings):
 
 
 class Recipe(Settings):
+    """The keys of every task."""
+
     task: str
     output: str | None = None
     """The run's folder. The default is `runs/` and the recipe's name."""
@@ -94,11 +115,11 @@ class Recipe(Settings):
     processes: int | None = Field(None, ge=1, le=256)
     """Start this many processes on this machine, each with a GPU or a share of the cores, for all stages."""
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
-    """Each process holds whole models, or a share of them. `auto` shards when whole ones would not fit."""
+    """Each process holds whole models, or a shard of them. `auto` shards when whole ones would not fit."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where metrics also go: any of `tensorboard`, `wandb` and `mlflow`. Each needs its own package."""
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """For `rlhf compare`: each arm's label, and the keys that it changes."""
+    """For `rlhf compare`: each variant's label, and the keys that it changes."""
 
     @property
     def title(self) -> str:
@@ -107,6 +128,8 @@ class Recipe(Settings):
 
 
 class LanguageRecipe(Recipe):
+    """The keys of every task on a language model."""
+
     model: str
     """The model to start from: a folder, a Hub id or `stage:NAME`. For a policy, also an adapter's folder."""
     steps: int | None = Field(None, ge=1)
@@ -120,7 +143,7 @@ class LanguageRecipe(Recipe):
     token_budget: int | None = Field(None, ge=1)
     """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
     freeze: float = Field(0.0, ge=0, lt=1)
-    """The share of the lowest layers that do not learn. Above 0, the embeddings do not learn either."""
+    """The share of the lowest layers that are frozen. Above 0, the embeddings are frozen too."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, in place of keeping its activations."""
     lora: LoraSettings | None = None
@@ -131,7 +154,7 @@ class LanguageRecipe(Recipe):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _adapters_learn_faster(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+    def _raise_lr_for_lora(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         has_lora = isinstance(given, dict) and given.get("lora") is not None
         if not (has_lora and isinstance(optimizer := given.get("optimizer", {}), dict)) or "lr" in optimizer:
             return validate(given)
@@ -151,6 +174,8 @@ class LanguageRecipe(Recipe):
 
 
 class RewardRecipe(LanguageRecipe):
+    """The keys of `task: reward`."""
+
     task: Literal["reward"]
     """Train a reward model on preference pairs."""
     data: PairDataSettings = PairDataSettings()
@@ -167,6 +192,8 @@ class RewardRecipe(LanguageRecipe):
 
 
 class PolicyRecipe(LanguageRecipe):
+    """The keys of `task: policy`."""
+
     task: Literal["policy"]
     """Tune a language model against rewards."""
     data: PromptDataSettings = PromptDataSettings()
@@ -256,6 +283,8 @@ class DpoLossSettings(Settings):
 
 
 class DpoOptimizerSettings(OptimizerSettings):
+    """The optimizer of DPO, with its lower rate."""
+
     lr: float = Field(2e-6, ge=0)
     """AdamW's peak learning rate."""
 
@@ -321,6 +350,8 @@ class DpoRecipe(SupervisedRecipe):
 
 
 class EvalRecipe(Settings):
+    """The keys of `rlhf eval` and `rlhf generate`."""
+
     model: str
     against: str | None = None
     samples: int = Field(8, ge=1, le=256)

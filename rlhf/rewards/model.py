@@ -98,6 +98,7 @@ class RewardModel:
         prompts: Sequence[Prompt],
         completions: Sequence[list[Completion]],
         template_kwargs: Sequence[Variables] = (),
+        keep_reasoning: bool = False,
     ) -> list[Fitted | None]:
         """The ids of each prompt's completions, or None where they do not fit even with fewer turns."""
         rows = zip(prompts, completions, template_kwargs or [{}] * len(prompts), strict=True)
