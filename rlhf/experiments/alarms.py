@@ -14,6 +14,8 @@ JUDGE_LEVEL = 0.001
 
 
 class Alarms:
+    """Follows a policy's metrics and evaluations, and keeps the alarms that they have raised."""
+
     def __init__(self, batch_size: int) -> None:
         self.raised: list[dict[str, Any]] = []
         self._first: dict[str, float] = {}
@@ -28,11 +30,11 @@ class Alarms:
         if len(self._recent) == self._recent.maxlen:
             now = {key: fmean(line[key] for line in self._recent) for key in self._recent[0]}
             self._first = self._first or now
-            for kind, text in runaways(self._first, now).items():
+            for kind, text in _degenerations(self._first, now).items():
                 self._raise(kind, metrics["step"], text)
 
     def after_evaluation(self, step: int, figures: dict[str, Any], judged: list[float | None]) -> None:
-        """`judged` has the judge's score for each held-out prompt."""
+        """`judged` has the judge's score for each evaluation prompt."""
         now, peak = {"step": step, "judged": judged, **figures}, self._peak
         if not peak or now["judge"] >= peak["judge"]:
             self._peak = now
@@ -57,8 +59,8 @@ class Alarms:
             self.raised.append({"kind": kind, "step": step, "text": text})
 
 
-def runaways(first: dict[str, float], now: dict[str, float]) -> dict[str, str]:
-    """By kind, how the newest completions have run away from the first ones."""
+def _degenerations(first: dict[str, float], now: dict[str, float]) -> dict[str, str]:
+    """By kind, how the newest completions have degenerated since the first ones."""
     found = {}
     before, after = first["length"], now["length"]
     if abs(after - before) >= 8 and not before / 4 < after < 2 * before:

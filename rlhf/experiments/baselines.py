@@ -18,7 +18,7 @@ from rlhf.core.rollout import Rollout
 from rlhf.core.statistics import weighted
 from rlhf.errors import RunFailed, UserError
 from rlhf.experiments.evaluation import build_evaluation, eval_keys
-from rlhf.experiments.folder import ComparisonFolder
+from rlhf.experiments.results import ComparisonFolder
 from rlhf.experiments.statistics import best_of_n_curve
 from rlhf.experiments.variants import CompareOptions
 from rlhf.recipe.control import OnPolicyRecipe
@@ -28,38 +28,48 @@ from rlhf.runs.identity import run_identity
 from rlhf.terminal import note, silenced
 from rlhf.user_code import reference_to
 
-USUAL_ROLLOUTS = {"control": 64, "policy": 8}
-
+DEFAULT_ROLLOUTS = {"control": 64, "policy": 8}
 # By task, the shares of the run at which it pauses.
 MEASURED_AT = {"control": (0.02, 0.05, 0.1, 0.25), "policy": (0.25,)}
 RAW, LEAVE_ONE_OUT, STANDARDISED = "raw returns", "leave-one-out (RLOO)", "standardised (GRPO), rescaled"
 
 
-def measure_baselines(
-    arms: Sequence[Recipe], options: CompareOptions, folder: ComparisonFolder
-) -> dict[str, Any]:
-    """By their keys in comparison.json. One that fails is left out, with a note."""
-    on_policy = [arm for arm in arms if isinstance(arm, PolicyRecipe | OnPolicyRecipe)]
+class Baseline(NamedTuple):
+    """A measurement to make, and all that its cached result depends on."""
+
+    name: str
+    """Its key in comparison.json."""
+    recipes: Sequence[Recipe]
+    size: int
+    measure: Callable[[], Any]
+
+
+def plan_baselines(variants: Sequence[Recipe], options: CompareOptions) -> list[Baseline]:
+    on_policy = [variant for variant in variants if isinstance(variant, PolicyRecipe | OnPolicyRecipe)]
     if not on_policy:
-        return {}
+        return []
+    base = next((variant for variant in on_policy if variant.algorithm.name == "ppo-clip"), on_policy[0])
+    custom = [variant for variant in on_policy if isinstance(variant.algorithm.advantage, CustomSettings)]
+    parts = [part for variant in custom if isinstance(part := variant.algorithm.advantage, CustomSettings)]
+    rollouts = DEFAULT_ROLLOUTS[base.task] if options.variance_rollouts is None else options.variance_rollouts
+    found = []
+    if rollouts > 1:
+        measure = partial(gradient_variance, base, rollouts, parts)
+        found.append(Baseline("gradient_variance", [base, *custom], rollouts, measure))
+    if isinstance(base, PolicyRecipe) and (n := options.best_of) > 1:
+        found.append(Baseline("best_of_n", [base], n, partial(_best_of_n, base, n)))
+    return found
 
-    arm = next((arm for arm in on_policy if arm.algorithm.name == "ppo-clip"), on_policy[0])
-    with_own = [other for other in on_policy if isinstance(other.algorithm.advantage, CustomSettings)]
-    parts = [part for other in with_own if isinstance(part := other.algorithm.advantage, CustomSettings)]
-    rollouts = USUAL_ROLLOUTS[arm.task] if options.variance_rollouts is None else options.variance_rollouts
+
+def measure_baselines(baselines: Sequence[Baseline], folder: ComparisonFolder) -> dict[str, Any]:
+    """By their names. One that fails is left out, with a note."""
     found = {}
-
-    def add(name: str, depends_on: Sequence[Recipe], size: int, measure: Callable[[], Any]) -> None:
+    for name, recipes, size, measure in baselines:
         try:
-            identity = [*map(run_identity, depends_on), size]
-            found[name] = folder.remembered(name, identity, partial(_quietly, name, measure))
+            identity = [*map(run_identity, recipes), size]
+            found[name] = folder.cached(name, identity, partial(_quietly, name, measure))
         except (UserError, RunFailed) as error:
             note(f"The report goes without it. {error}")
-
-    if rollouts > 1:
-        add("gradient_variance", [arm, *with_own], rollouts, partial(gradient_variance, arm, rollouts, parts))
-    if isinstance(arm, PolicyRecipe) and options.best_of > 1:
-        add("best_of_n", [arm], options.best_of, partial(_best_of_n, arm, options.best_of))
     return found
 
 
@@ -71,13 +81,15 @@ def _quietly(name: str, measure: Callable[[], Any]) -> Any:
         return measure()
 
 
-def _best_of_n(recipe: PolicyRecipe, most: int) -> list[dict[str, Any]]:
-    """From the starting model, on the held-out prompts."""
-    evaluation, _ = build_evaluation(EvalRecipe.model_validate(eval_keys(recipe) | {"samples": most}))
+def _best_of_n(recipe: PolicyRecipe, n: int) -> list[dict[str, Any]]:
+    """From the starting model, on the evaluation prompts."""
+    evaluation, _ = build_evaluation(EvalRecipe.model_validate(eval_keys(recipe) | {"samples": n}))
     return best_of_n_curve(evaluation.sides()[1])
 
 
 class Noise(NamedTuple):
+    """The size of a gradient estimator's noise and signal."""
+
     variance: float
     """E‖g − E g‖² for one rollout's gradient g."""
     signal: float
@@ -112,12 +124,12 @@ def _gradient(policy: Policy, optimizer: Optimizer, rollout: Rollout, advantages
     return optimizer.take_gradient()
 
 
-def _square(cells: Tensor) -> float:
-    return float(cells.square().sum())
+def _square(values: Tensor) -> float:
+    return float(values.square().sum())
 
 
 def gradient_variance(
-    recipe: PolicyRecipe | OnPolicyRecipe, rollouts: int, own_parts: list[CustomSettings]
+    recipe: PolicyRecipe | OnPolicyRecipe, rollouts: int, custom_parts: list[CustomSettings]
 ) -> list[dict[str, Any]]:
     """Along a run of PPO-Clip, which trains the critic that some estimators need."""
     changes: dict[str, Any] = {"algorithm.name": "ppo-clip", "algorithm.advantage": "gae", "processes": None}
@@ -133,9 +145,9 @@ def gradient_variance(
         probes = list(map(trainer.probe, range(rollouts)))
         noises = {
             name: gradient_noise(learner.policy, learner.optimizer, estimator, probes)
-            for name, estimator in _estimators(recipe, own_parts).items()
+            for name, estimator in _estimators(recipe, custom_parts).items()
         }
-        found = {name: {"variance": own.variance, "signal": own.signal} for name, own in noises.items()}
+        found = {name: {"variance": noise.variance, "signal": noise.signal} for name, noise in noises.items()}
         if STANDARDISED in noises and (scale := noises[STANDARDISED].scale):
             # Its advantages have no unit, so they are brought to the size of leave-one-out's.
             factor = noises[LEAVE_ONE_OUT].scale / scale
@@ -148,19 +160,19 @@ def gradient_variance(
 
 
 def _estimators(
-    recipe: PolicyRecipe | OnPolicyRecipe, own_parts: list[CustomSettings]
+    recipe: PolicyRecipe | OnPolicyRecipe, custom_parts: list[CustomSettings]
 ) -> dict[str, Estimator]:
     gamma = recipe.algorithm.gamma
     found: dict[str, Estimator] = {
         RAW: MonteCarlo(gamma, "none"),
-        "less the batch's mean": MonteCarlo(gamma, "mean"),
-        "less a learned baseline": MonteCarlo(gamma, "learned"),
+        "minus the batch's mean": MonteCarlo(gamma, "mean"),
+        "minus a learned baseline": MonteCarlo(gamma, "learned"),
     }
     for gae_lambda in sorted({recipe.algorithm.gae_lambda, 0.95, 0.5, 0} - {1}, reverse=True):
         found[f"GAE, λ = {gae_lambda:g}"] = GAE(gamma, gae_lambda)
     if isinstance(recipe, PolicyRecipe):
         found |= {LEAVE_ONE_OUT: LeaveOneOut(gamma), STANDARDISED: Standardised(gamma)}
-    for part in own_parts:
+    for part in custom_parts:
         settings = ", ".join(f"{key}={value}" for key, value in shareable(part.args, "args").items())
         found[f"{reference_to(part.use).rpartition(':')[2]}({settings})"] = CustomEstimator(part)
     return found

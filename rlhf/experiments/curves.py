@@ -1,25 +1,22 @@
 """A run's logs as curves."""
 
-from typing import Any, Literal, NamedTuple
+import math
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rlhf.reports.metrics import TASKS
 from rlhf.runs.folder import Run
 
 Axis = Literal["samples", "seconds"]
-SCORES = {"policy": "reward", "control": "return", "reward": "accuracy", "sft": "accuracy", "dpo": "accuracy"}
-SAMPLES = {
-    "policy": "completions",
-    "control": "environment steps",
-    "reward": "pairs",
-    "sft": "examples",
-    "dpo": "pairs",
-}
-MOST_POINTS = 150
+MAX_POINTS = 150
 
 
 class Curve(NamedTuple):
+    """The coordinates of a line's points, each [points]."""
+
     x: np.ndarray
     y: np.ndarray
 
@@ -44,43 +41,66 @@ class Curve(NamedTuple):
         if not len(values):
             return values[:, None]
         windows = sliding_window_view(values, max(len(values) // 20, 3) if len(values) >= 10 else 1)
-        return windows[np.unique(np.linspace(0, len(windows) - 1, MOST_POINTS).astype(int))]
+        return windows[np.unique(np.linspace(0, len(windows) - 1, MAX_POINTS).astype(int))]
 
 
 class Log:
+    """A run's metrics and evaluations. A line that was damaged, or a value that is no number, is left out."""
+
     def __init__(self, run: Run) -> None:
         self.run, self.identity = run, run.identity
         self.task: str = self.identity["task"]
-        self.metrics, self.evaluations = run.metrics, run.evaluations
-        self.score = SCORES[self.task]
-        """The metric that training raises."""
+        self.score, self.unit = TASKS[self.task]
+        self.metrics, self.evaluations = _in_step_order(run.metrics), _in_step_order(run.evaluations)
+        self.held_out = all(line.get("held_out", True) for line in self.evaluations)
+        """False if the evaluations repeat training rows."""
         self._steps = np.array([0, *(line["step"] for line in self.metrics)])
-        self._seconds = np.cumsum([0, *(line["seconds"] for line in self.metrics)])
+        self._batch_size = self.identity.get("batch_size", 1)
+        # A reward model's batch is filled prompt by prompt, so it can hold fewer than batch_size.
+        self._totals = {"samples": self._running_total("pairs"), "seconds": self._running_total("seconds")}
 
     def at(self, steps: Any, axis: Axis) -> Any:
         """Where these steps lie on `axis`. Seconds are those of training alone."""
-        if axis == "seconds":
-            return np.interp(steps, self._steps, self._seconds)
-        return np.multiply(steps, self.identity.get("batch_size", 1))
+        if (totals := self._totals[axis]) is None:
+            return np.multiply(steps, self._batch_size if axis == "samples" else 0)
+        return np.interp(steps, self._steps, totals)
 
-    def curve(self, key: str, axis: Axis = "samples", held_out: bool = False) -> Curve:
-        steps, values = _columns(self.evaluations if held_out else self.metrics, "step", key)
+    def curve(self, key: str, axis: Axis = "samples", evaluated: bool = False) -> Curve:
+        """From the training batches or, if `evaluated`, from the evaluations."""
+        steps, values = _columns(self.evaluations if evaluated else self.metrics, "step", key)
         return Curve(self.at(steps, axis), values)
 
-    def against_kl(self, key: str, held_out: bool) -> Curve:
-        curve = Curve(*_columns(self.evaluations if held_out else self.metrics, "reference_kl", key))
-        return curve if held_out else curve.smoothed()
+    def against_kl(self, key: str, evaluated: bool) -> Curve:
+        curve = Curve(*_columns(self.evaluations if evaluated else self.metrics, "reference_kl", key))
+        return curve if evaluated else curve.smoothed()
 
     def spent(self) -> dict[str, float]:
-        samples = float(self.at(self._steps[-1], "samples"))
-        found = {"samples": samples, "seconds": float(self._seconds[-1])}
+        found = {axis: float(self.at(self._steps[-1], axis)) for axis in get_args(Axis)}
         if self.task == "policy":
-            found["prompts"] = samples / self.identity["algorithm"].get("group_size", 1)
-        counted = [key for key in ("updates", "tokens") if self.metrics and key in self.metrics[0]]
-        return found | {key: sum(line[key] for line in self.metrics) for key in counted}
+            found["prompts"] = found["samples"] / self.identity["algorithm"].get("group_size", 1)
+        totals = {key: self._running_total(key) for key in ("updates", "tokens")}
+        return found | {key: float(total[-1]) for key, total in totals.items() if total is not None}
+
+    def _running_total(self, key: str) -> np.ndarray | None:
+        """[1 + lines], or None if no line has `key`. A step whose line was lost counts as a mean one."""
+        values = np.array([_number(line.get(key)) for line in self.metrics])
+        if np.isnan(values).all():
+            return None
+        lost = 0 if self.task == "control" else np.diff(self._steps).clip(min=1) - 1
+        mean = np.nanmean(values)
+        return np.cumsum([0, *(np.nan_to_num(values, nan=mean) + lost * mean)])
+
+
+def _in_step_order(lines: list[Any]) -> list[dict[str, Any]]:
+    numbered = [line for line in lines if isinstance(line, dict) and _number(line.get("step")) >= 0]
+    return sorted(numbered, key=itemgetter("step"))
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else math.nan
 
 
 def _columns(lines: list[dict[str, Any]], *keys: str) -> np.ndarray:
     """[keys, lines] for the lines that have all of them."""
-    table = np.array([[line.get(key) for key in keys] for line in lines], float).reshape(-1, len(keys))
-    return table[np.isfinite(table).all(axis=1)].T
+    table = np.array([[_number(line.get(key)) for key in keys] for line in lines]).reshape(-1, len(keys))
+    return table[~np.isnan(table).any(axis=1)].T

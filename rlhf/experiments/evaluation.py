@@ -109,7 +109,7 @@ def build_evaluation(recipe: EvalRecipe) -> tuple["Evaluation", bool]:
 
 
 def _keep(run: Run, result: dict[str, Any]) -> None:
-    from rlhf.reports.run_page import run_page
+    from rlhf.reports.pages import run_page
 
     try:
         write_text(run.path / "eval.json", to_json(result, indent=2))

@@ -10,7 +10,7 @@ from rlhf.core.seeds import Purpose
 from rlhf.core.token_budget import TokenBudget
 from rlhf.data.rows import PromptRow
 from rlhf.errors import UserError
-from rlhf.experiments.statistics import Side, diversity
+from rlhf.experiments.statistics import Measurements, diversity
 from rlhf.models.build import CausalLM, build_model
 from rlhf.models.chat import Renderer
 from rlhf.models.hardware import compute_dtype, default_device, reuse_freed_memory
@@ -98,12 +98,12 @@ class Evaluation:
             for name, parts in recipe.scorers.items()
         }
 
-    def sides(self) -> tuple[Side | None, Side]:
+    def sides(self) -> tuple[Measurements | None, Measurements]:
         """Before and after, from the same random numbers."""
         before = self._side(self._start, "the starting model") if self._start else None
         return before, self._side(self._tuned, "the model")
 
-    def _side(self, generator: Generator, name: str) -> Side:
+    def _side(self, generator: Generator, name: str) -> Measurements:
         samples, count = self.recipe.samples, len(self.prompts)
         columns, at_once = defaultdict[str, list[Any]](list), max(MAX_DECODE_ROWS // samples, 1)
         for first in counting(range(0, count, at_once), f"Batches from {name}"):

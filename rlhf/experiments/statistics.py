@@ -7,22 +7,21 @@ from itertools import combinations, pairwise
 from typing import Any, TypedDict
 
 import numpy as np
+import scipy  # It loads each subpackage on first use, and `stats` is slow to load.
 from numpy.typing import ArrayLike
-from scipy import stats
-from scipy.special import comb
 
 LEVEL = 0.05
 # With fewer, a bootstrap's interval is far too narrow.
 SEEDS_TO_BOOTSTRAP = 10
 BySeed = Mapping[int, float]
 
-Side = dict[str, np.ndarray]
+Measurements = dict[str, np.ndarray]
 """One model's figures by name, each [prompts, samples]. NaN is a completion that was not scored."""
 SCORERS = ("reward", "judge")
 
 
 class Interval(TypedDict):
-    """At 95%. A single value has no ends."""
+    """A mean with its 95% interval. A single value has no ends."""
 
     mean: float
     low: float | None
@@ -41,7 +40,9 @@ def interval(values: ArrayLike) -> Interval | None:
 
 def half_width(values: np.ndarray) -> np.ndarray:
     """[results, …] → […] Half of the t interval for the mean."""
-    return stats.t.ppf(1 - LEVEL / 2, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    return (
+        scipy.stats.t.ppf(1 - LEVEL / 2, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    )
 
 
 def interquartile_mean(values: Sequence[float]) -> Interval | None:
@@ -50,17 +51,17 @@ def interquartile_mean(values: Sequence[float]) -> Interval | None:
         return None
 
     def middle(sample: ArrayLike, axis: int = 0) -> Any:
-        return stats.trim_mean(sample, 0.25, axis)
+        return scipy.stats.trim_mean(sample, 0.25, axis)
 
-    found = stats.bootstrap((values,), middle, n_resamples=2000, method="percentile", random_state=0)
+    found = scipy.stats.bootstrap((values,), middle, n_resamples=2000, method="percentile", random_state=0)
     low, high = map(float, found.confidence_interval)
     return Interval(mean=float(middle(values)), low=low, high=high)
 
 
 def pair_tests(
-    results: Mapping[str, Mapping[str, BySeed]], yardsticks: Mapping[str, object] | None = None
+    results: Mapping[str, Mapping[str, BySeed]], scoring: Mapping[str, object] | None = None
 ) -> list[dict[str, Any]]:
-    """`results[measure][variant][seed]` → a test for each measure and each pair with the same yardstick.
+    """`results[measure][variant][seed]` → a test for each measure and each pair that is scored alike.
 
     Holm's correction covers all of them at once. So among equal variants, the chance that any test names a
     winner is at most `LEVEL`.
@@ -68,15 +69,15 @@ def pair_tests(
     from statsmodels.stats.multitest import multipletests
 
     @cache
-    def grain(measure: str) -> float:
-        return _grain([value for own in results[measure].values() for value in own.values()])
+    def resolution(measure: str) -> float:
+        return _resolution([value for runs in results[measure].values() for value in runs.values()])
 
     tests: list[dict[str, Any]] = [
         {"measure": measure, "first": first, "second": second}
-        | _test(by_variant[first], by_variant[second], grain(measure))
+        | _test(by_variant[first], by_variant[second], resolution(measure))
         for measure, by_variant in results.items()
-        for first, second in combinations([name for name, own in by_variant.items() if len(own) > 1], 2)
-        if yardsticks is None or yardsticks[first] == yardsticks[second]
+        for first, second in combinations([name for name, runs in by_variant.items() if len(runs) > 1], 2)
+        if scoring is None or scoring[first] == scoring[second]
     ]
     corrected = multipletests([test["p"] for test in tests], method="holm")[1] if tests else []
     for test, p in zip(tests, corrected, strict=True):
@@ -85,43 +86,46 @@ def pair_tests(
     return tests
 
 
-def _test(first: BySeed, second: BySeed, grain: float) -> dict[str, Any]:
+def _test(first: BySeed, second: BySeed, resolution: float) -> dict[str, Any]:
     """Paired if both have the same seeds, and Welch's test if not.
 
-    Scores such as a pass rate come in steps of `grain`, so a few seeds can agree exactly by chance. No spread
-    is taken to be less than that of rounding to those steps.
+    Scores such as a pass rate come in steps of `resolution`, so a few seeds can agree exactly by chance. No
+    standard deviation is taken to be below that of rounding to those steps.
     """
     paired = first.keys() == second.keys()
     ours, theirs = (np.array([side[seed] for seed in sorted(side)]) for side in (first, second))
     difference = float(ours.mean() - theirs.mean())
-    if grain == 0:  # As when all have reached a task's ceiling.
+    if resolution == 0:  # As when all have reached a task's ceiling.
         p = 1.0
     elif paired:
-        leads = ours - theirs
-        spread = max(leads.std(ddof=1), min(grain, _grain(leads) or grain) / math.sqrt(6))
-        p = 2 * stats.t.sf(abs(difference) / spread * math.sqrt(len(leads)), len(leads) - 1)
+        differences = ours - theirs
+        spread = max(
+            differences.std(ddof=1), min(resolution, _resolution(differences) or resolution) / math.sqrt(6)
+        )
+        p = 2 * scipy.stats.t.sf(abs(difference) / spread * math.sqrt(len(differences)), len(differences) - 1)
     else:
         sides = [
-            (own.mean(), max(own.std(ddof=1), grain / math.sqrt(12)), len(own)) for own in (ours, theirs)
+            (side.mean(), max(side.std(ddof=1), resolution / math.sqrt(12)), len(side))
+            for side in (ours, theirs)
         ]
-        p = stats.ttest_ind_from_stats(*sides[0], *sides[1], equal_var=False).pvalue
+        p = scipy.stats.ttest_ind_from_stats(*sides[0], *sides[1], equal_var=False).pvalue
     return {"difference": difference, "paired": paired, "p": float(p)}
 
 
-def _grain(values: ArrayLike) -> float:
+def _resolution(values: ArrayLike) -> float:
     """The smallest real gap between two of them, or 0."""
     gaps = np.diff(np.sort(values))
     real = gaps[gaps > 1e-9 * np.abs(values).max()]
     return float(real.min()) if len(real) else 0.0
 
 
-def summarise(before: Side | None, after: Side, passing: float | None) -> dict[str, Any]:
+def summarise(before: Measurements | None, after: Measurements, passing: float | None) -> dict[str, Any]:
     """A completion passes at a reward of `passing`. By default, pass@k is for each score of 0 or 1."""
     sides = {name: side for name, side in (("before", before), ("after", after)) if side is not None}
-    marks = (
+    thresholds = (
         dict.fromkeys(_binary_scores(list(sides.values())), 1.0) if passing is None else {"reward": passing}
     )
-    by_prompt = {name: _by_prompt(side, marks) for name, side in sides.items()}
+    by_prompt = {name: _by_prompt(side, thresholds) for name, side in sides.items()}
     found: dict[str, Any] = {name: _intervals(figures) for name, figures in by_prompt.items()}
     if before is None:
         return found
@@ -147,7 +151,7 @@ def win_rate(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 def pass_at(passed: np.ndarray, k: int) -> np.ndarray:
     """[prompts] The chance that any of k samples passes, without bias (Chen et al. 2021)."""
     samples = passed.shape[1]
-    return 1 - comb(samples - passed.sum(axis=1), k) / comb(samples, k)
+    return 1 - scipy.special.comb(samples - passed.sum(axis=1), k) / scipy.special.comb(samples, k)
 
 
 def best_of_n(rewards: np.ndarray, values: np.ndarray, n: int) -> np.ndarray:
@@ -159,11 +163,13 @@ def best_of_n(rewards: np.ndarray, values: np.ndarray, n: int) -> np.ndarray:
                 values[row, is_scored][rewards[row, is_scored].argsort(kind="stable")],
                 min(n, count),
             )
-            picked[row] = ranked @ comb(np.arange(count), drawn - 1) / comb(count, drawn)
+            picked[row] = (
+                ranked @ scipy.special.comb(np.arange(count), drawn - 1) / scipy.special.comb(count, drawn)
+            )
     return picked
 
 
-def best_of_n_curve(side: Side) -> list[dict[str, Any]]:
+def best_of_n_curve(side: Measurements) -> list[dict[str, Any]]:
     """log n − (n − 1)/n bounds its KL from the model that it samples (Beirami et al. 2024)."""
     return [
         {"n": n, "kl_bound": math.log(n) - (n - 1) / n}
@@ -173,24 +179,26 @@ def best_of_n_curve(side: Side) -> list[dict[str, Any]]:
 
 
 def diversity(completions: list[list[int]]) -> float:
-    """The share of distinct pairs of tokens, among all those in one prompt's completions."""
+    """The share of distinct token bigrams in one prompt's completions."""
     pairs = [pair for ids in completions for pair in pairwise(ids)]
     return len(set(pairs)) / len(pairs) if pairs else math.nan
 
 
-def _by_prompt(side: Side, marks: dict[str, float]) -> dict[str, np.ndarray]:
-    figures = {name: _row_means(cells) for name, cells in side.items()}
-    for name in filter(side.__contains__, marks):
+def _by_prompt(side: Measurements, thresholds: dict[str, float]) -> dict[str, np.ndarray]:
+    figures = {name: _row_means(values) for name, values in side.items()}
+    for name in filter(side.__contains__, thresholds):
         for k in _doublings(side[name].shape[1]):
             label = f"pass@{k}" if name == "reward" else f"pass@{k} by {name}"
-            figures[label] = np.where(np.isnan(figures[name]), np.nan, pass_at(side[name] >= marks[name], k))
+            figures[label] = np.where(
+                np.isnan(figures[name]), np.nan, pass_at(side[name] >= thresholds[name], k)
+            )
     return figures
 
 
-def _binary_scores(sides: list[Side]) -> list[str]:
+def _binary_scores(sides: list[Measurements]) -> list[str]:
     def is_binary(name: str) -> bool:
-        cells = np.concatenate([side[name] for side in sides])
-        return bool(np.isin(known := cells[~np.isnan(cells)], (0, 1)).all()) and len(known) > 0
+        values = np.concatenate([side[name] for side in sides])
+        return bool(np.isin(known := values[~np.isnan(values)], (0, 1)).all()) and len(known) > 0
 
     return [name for name in sides[0] if name.startswith(SCORERS) and is_binary(name)]
 
@@ -199,8 +207,8 @@ def _intervals(figures: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: found for name, values in figures.items() if (found := interval(values))}
 
 
-def _row_means(cells: np.ndarray) -> np.ndarray:
-    return np.ma.masked_invalid(cells).mean(axis=1).filled(np.nan)
+def _row_means(values: np.ndarray) -> np.ndarray:
+    return np.ma.masked_invalid(values).mean(axis=1).filled(np.nan)
 
 
 def _doublings(most: int) -> list[int]:

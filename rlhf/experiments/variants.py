@@ -1,4 +1,4 @@
-"""What a comparison runs: its options, and its variants × algorithms × swept values."""
+"""What a comparison runs: its options, and the recipe's variants × algorithms × swept values."""
 
 import hashlib
 import math
@@ -18,28 +18,29 @@ from rlhf.recipe.overrides import merge
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 from rlhf.terminal import silenced
 
-MOST_SEEDS = 1000
-
-MOST_ARMS = 200
+MAX_SEEDS = 1000
+MAX_VARIANTS = 200
 Changes = dict[str, Any]
 
 
 class CompareOptions(Settings):
+    """The options of `rlhf compare`."""
+
     algorithms: list[str] = Field(default_factory=list)
-    seeds: int = Field(3, ge=1, le=MOST_SEEDS)
+    seeds: int = Field(3, ge=1, le=MAX_SEEDS)
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     jobs: int | None = Field(None, ge=1, le=1024)
     tune_lr: bool | list[Annotated[float, Field(gt=0)]] = False
-    tune_seeds: int = Field(2, ge=1, le=MOST_SEEDS)
+    tune_seeds: int = Field(2, ge=1, le=MAX_SEEDS)
     threshold: float | None = None
     variance_rollouts: int | None = Field(None, ge=0, le=10_000)
     best_of: int = Field(16, ge=0, le=256)
 
 
-def plan_arms(
+def plan_variants(
     source: Source, overrides: Changes, algorithms: Sequence[str], sweep: Mapping[str, Sequence[Any]]
 ) -> dict[str, Recipe]:
-    """By label."""
+    """Each variant's recipe, by its label."""
     base = load_recipe(source, overrides)
     short = Counter(key.rpartition(".")[2] for key in sweep)
     axes = [list(base.variants.items()), [(name, {"algorithm.name": name}) for name in algorithms]]
@@ -47,22 +48,24 @@ def plan_arms(
         name = key if short[last := key.rpartition(".")[2]] > 1 else last
         axes.append([(f"{name}={'null' if value is None else value}", {key: value}) for value in values])
     axes = [axis for axis in axes if axis]
-    if (count := math.prod(map(len, axes))) > MOST_ARMS:
-        raise UserError(f"That makes {count:,} variants, and the limit is {MOST_ARMS}.")
+    if (count := math.prod(map(len, axes))) > MAX_VARIANTS:
+        raise UserError(f"That makes {count:,} variants, and the limit is {MAX_VARIANTS}.")
 
-    arms: dict[str, Recipe] = {}
+    variants: dict[str, Recipe] = {}
     set_their_length = set()
     for choice in product(*axes):
         label = ", ".join(name for name, _ in choice) or _plain_name(base)
         changes: Changes = {}
-        for _, own in choice:
-            changes = merge(changes, own)
-        if label in arms:
+        for _, keys in choice:
+            changes = merge(changes, keys)
+        if label in variants:
             raise UserError(f"The variant {label} is given twice.")
-        arms[label] = _arm(source, overrides, changes, label, base)
+        variants[label] = _variant(source, overrides, changes, label, base)
         if changes.keys() & {"steps", "epochs"}:
             set_their_length.add(label)
-    return arms | _at_equal_samples({label: arms[label] for label in arms.keys() - set_their_length}, base)
+    return variants | _at_equal_samples(
+        {label: variants[label] for label in variants.keys() - set_their_length}, base
+    )
 
 
 def folder_name(label: str) -> str:
@@ -75,7 +78,7 @@ def _plain_name(recipe: Recipe) -> str:
     return getattr(getattr(recipe, "algorithm", None), "name", recipe.task)
 
 
-def _arm(source: Source, overrides: Changes, changes: Changes, label: str, base: Recipe) -> Recipe:
+def _variant(source: Source, overrides: Changes, changes: Changes, label: str, base: Recipe) -> Recipe:
     if fixed := changes.keys() & {"task", "seed", "output", "variants", "processes"}:
         raise UserError(f"The variant {label} changes {min(fixed)}, which all variants must share.")
     try:
@@ -85,21 +88,21 @@ def _arm(source: Source, overrides: Changes, changes: Changes, label: str, base:
     return recipe.model_copy(update={"variants": {}, "output": base.output})
 
 
-def _at_equal_samples(arms: dict[str, Recipe], base: Recipe) -> dict[str, Recipe]:
+def _at_equal_samples(variants: dict[str, Recipe], base: Recipe) -> dict[str, Recipe]:
     """Each takes as many completions or pairs as the recipe itself, whatever its batches and groups."""
     if not isinstance(base, LanguageRecipe):
-        return arms
+        return variants
     steps = base.steps
     if steps is None and isinstance(base, PolicyRecipe):
         with silenced():
             rows = len(read_prompts(base.data).train)
         steps = base.step_count(rows, base.batch_size // base.algorithm.group_size)
     if steps is None:  # Epochs of pairs are equal already.
-        return arms
+        return variants
     budget = steps * base.batch_size
     return {
-        label: arm.model_copy(
-            update={"steps": max(round(budget / vars(arm)["batch_size"]), 1), "epochs": None}
+        label: variant.model_copy(
+            update={"steps": max(round(budget / vars(variant)["batch_size"]), 1), "epochs": None}
         )
-        for label, arm in arms.items()
+        for label, variant in variants.items()
     }

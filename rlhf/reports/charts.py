@@ -17,6 +17,8 @@ LEFT, RIGHT, TOP, BOTTOM = 46, 346, 14, 190
 
 @dataclass(frozen=True)
 class Series:
+    """One line of a chart."""
+
     label: str
     curve: Curve
     index: int = 0
@@ -35,6 +37,8 @@ class Series:
 
 
 class Scale:
+    """An axis, which maps values to pixels."""
+
     def __init__(self, low: float, high: float, start: float, end: float, log: bool = False) -> None:
         """From the values between `low` and `high` to the pixels between `start` and `end`."""
         self._log, self._pixels = log, [start, end]
@@ -51,8 +55,8 @@ class Scale:
         unit = 10.0 ** math.floor(math.log10((high - low) / 5))
         step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.5)
         step = max(step, 1) if self._log else step
-        indices = step * np.arange(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
-        values = 10.0**indices if self._log else indices
+        positions = step * np.arange(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
+        values = 10.0**positions if self._log else positions
         return list(zip(self(values), map(_short, values), strict=True))
 
     def _mapped(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -61,27 +65,29 @@ class Scale:
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart. One without points is not drawn."""
+
     title: str
     x_label: str
     series: list[Series]
     marks: Sequence[tuple[float, str]] = ()
-    """Upright lines, each with a word."""
+    """Vertical lines, each with a label."""
     may_be_log: bool = False
     """Whether values that span powers of ten get a logarithmic axis."""
 
     @property
     def drawn(self) -> list[Series]:
-        return [own for own in self.series if len(own.curve.x)]
+        return [series for series in self.series if len(series.curve.x)]
 
     @cached_property
     def x(self) -> Scale:
-        values = np.concatenate([own.curve.x for own in self.drawn])
+        values = np.concatenate([series.curve.x for series in self.drawn])
         return Scale(min(values.min(), 0), values.max(), LEFT, RIGHT)
 
     @cached_property
     def y(self) -> Scale:
         """The lines set the range, so that a wide band cannot flatten them."""
-        values = np.concatenate([own.curve.y for own in self.drawn])
+        values = np.concatenate([series.curve.y for series in self.drawn])
         low, high = values.min(), values.max()
         if self.may_be_log and 0 < 100 * low < high:
             return Scale(low / 2, high * 2, BOTTOM, TOP, log=True)
@@ -92,7 +98,7 @@ class Chart:
         return list(zip(self.x(series.curve.x), self.y(series.curve.y), strict=True))
 
     def outline(self, series: Series) -> list[tuple[float, float]]:
-        """Of its band."""
+        """The polygon of its band."""
         assert series.band is not None
         x, y = series.curve
         edges = [*(y + series.band), *(y - series.band)[::-1]]

@@ -1,5 +1,6 @@
 """Results of runs and evaluations, as tables. Models' and users' text is shown as text, never as markup."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,53 +9,24 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from rlhf.data.rows import as_messages
+from rlhf.data.rows import Message, as_messages
+from rlhf.reports.metrics import HEADLINES, metric
 from rlhf.terminal import printable
 
 Table = list[list[str]]
 """A heading, and then rows."""
 
-HEADLINES = {
-    "reward": ("reward", "{:+z.2f}"),
-    "judge": ("judge", "{:+z.2f}"),
-    "reference_kl": ("KL from the start, nats", "{:z.2f}"),
-    "length": ("completion length, tokens", "{:.1f}"),
-    "loss": ("loss", "{:.3f}"),
-    "accuracy": ("accuracy", "{:.1%}"),
-    "accuracy_interval": ("its 95% interval", "{0[0]:.0%} to {0[1]:.0%}"),
-    "length_baseline": ('"longer wins" accuracy', "{:.1%}"),
-    "shorter_won_accuracy": ("accuracy where the shorter won", "{:.1%}"),
-    "length_correlation": ("correlation of score with length", "{:+z.2f}"),
-    "repetition_wins": ("a completion scores higher said twice", "{:.0%}"),
-    "ece": ("calibration error", "{:.3f}"),
-}
-EPISODE_HEADLINES = {
-    "return": ("mean return", "{:z,.1f}"),
-    "return_interval": ("its 95% interval", "{0[0]:z,.1f} to {0[1]:z,.1f}"),
-    "return_std": ("its standard deviation", "{:,.1f}"),
-    "length": ("episode length, steps", "{:,.1f}"),
-}
 SHOWN_CHARACTERS = 300
 
-_FIGURES = {
-    "reward": ("reward", ".2f"),
-    "judge": ("judge", ".2f"),
-    "kl": ("exact KL, nats", ".2f"),
-    "length": ("length, tokens", ".1f"),
-    "finished": ("end by themselves", ".0%"),
-    "repetition": ("repetition", ".0%"),
-    "diversity": ("diversity", ".0%"),
-}
 
-
-def with_interval(found: Mapping[str, Any] | None, form: str, is_share: bool = False) -> str:
-    """`form` is a format such as `.2f`. The ends for a share stop at 0 and 1."""
+def with_interval(found: Mapping[str, Any] | None, spec: str, is_share: bool = False) -> str:
+    """`spec` is a format such as `.2f`. The ends for a share stop at 0 and 1."""
     if found is None:
         return ""
     if found["low"] is None:
-        return f"{found['mean']:{form}}"
+        return f"{found['mean']:{spec}}"
     low, high = (max(found["low"], 0), min(found["high"], 1)) if is_share else (found["low"], found["high"])
-    return f"{found['mean']:{form}} ({low:{form}} to {high:{form}})"
+    return f"{found['mean']:{spec}} ({low:{spec}} to {high:{spec}})"
 
 
 def listed(names: Iterable[str]) -> str:
@@ -62,19 +34,55 @@ def listed(names: Iterable[str]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
-def headline_rows(before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
+def as_text(dialogue: str | list[Message]) -> str:
+    """For a reader: each turn with its reasoning and tool calls and, if there are several, its role."""
+    turns = as_messages(dialogue)
+    return "\n\n".join(f"{turn.get('role')}: " * (len(turns) > 1) + _turn_text(turn) for turn in turns)
+
+
+def _turn_text(turn: Message) -> str:
+    def plain(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    parts = [f"[reasoning] {plain(turn[key])}" for key in ("reasoning_content", "thinking") if turn.get(key)][
+        :1
+    ]
+    if turn.get("content"):
+        parts.append("[answer] " * bool(parts) + plain(turn["content"]))
+    calls = turn.get("tool_calls") or []
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function", call) if isinstance(call, dict) else call
+        if isinstance(function, dict):
+            function = f"{function.get('name')}({plain(function.get('arguments') or '')})"
+        parts.append(f"[tool call] {function}")
+    return "\n".join(parts)
+
+
+def shortened(text: str, limit: int) -> str:
+    """The middle goes, since a prompt ends with its question and reasoning with its answer."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+
+
+def evaluated_rows(figures: Mapping[str, Any], count: int, noun: str = "rows") -> str:
+    """They are called held-out only where all of them are known to be."""
+    if figures["held_out"] is None:
+        return f"{count:,} {noun}"
+    if not figures["held_out"]:
+        return f"{count:,} training {noun}"
+    if overlap := figures.get("overlap"):
+        return f"{count:,} {noun}, {overlap:,} overlapping with training"
+    return f"{count:,} {'validation' if figures.get('picked_the_model') else 'held-out'} {noun}"
+
+
+def headline_rows(before: dict[str, Any], after: dict[str, Any]) -> Table:
     """A heading, then a label and both values for each of the main figures."""
-    if "episodes" in after:
-        tested, headlines = f"{after['episodes']:,} fresh episodes", EPISODE_HEADLINES
-    else:
-        tested, headlines = (
-            f"{after['rows']:,} {'held-out' if after['held_out'] else 'training'} rows",
-            HEADLINES,
-        )
+    control = "episodes" in after
+    tested = f"{after['episodes']:,} fresh episodes" if control else evaluated_rows(after, after["rows"])
     rows = [[tested, "before", "after"]]
-    for key, (label, form) in headlines.items():
+    for key in HEADLINES:
         if before.get(key) is not None and after.get(key) is not None:
-            rows.append([label, *(form.format(side[key]) for side in (before, after))])
+            shown = metric(key, control)
+            rows.append([shown.label, shown.format(before[key]), shown.format(after[key])])
     return rows
 
 
@@ -87,7 +95,19 @@ def remarks(summary: dict[str, Any]) -> list[str]:
             if kept
             else "The saved model is the starting one: the judge scored no later one as high."
         )
-    return found + summary["eval"]["after"].get("concerns", [])
+    after = summary["eval"]["after"]
+    return found + after.get("concerns", _caveats(after))
+
+
+def _caveats(figures: Mapping[str, Any]) -> list[str]:
+    """Why these figures may flatter the model."""
+    if figures.get("held_out", True) is None:
+        return ["It is not known whether the model was trained on these prompts."]
+    if not figures.get("held_out", True):
+        return ["These figures are from training rows, so they flatter the model."]
+    if figures.get("picked_the_model"):
+        return ["The judge picked the model on these same prompts, so its score flatters the model."]
+    return []
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str | Text]], lines: bool = False) -> None:
@@ -106,40 +126,48 @@ def print_samples(
 
     def shorten(text: str) -> str:
         text = text.strip()
-        return printable(text if whole or len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…")
+        return printable(text if whole else shortened(text, SHOWN_CHARACTERS))
 
     def cell(sample: dict[str, Any]) -> Text:
-        text = Text(shorten(sample["completion"]))
+        text = Text(shorten(as_text(sample["completion"])))
         if (reward := sample.get("reward")) is not None:
             text.append(f" ({reward:+z.1f})", style="green" if reward > 0 else "red")
         return text
 
     rows: list[list[str | Text]] = [
-        [shorten(as_messages(old["prompt"])[-1]["content"]), cell(old), cell(new)]
+        [shorten(_last_turns(old["prompt"])), cell(old), cell(new)]
         for old, new in zip(before, after, strict=True)
     ]
     print_table(["prompt", "before", "after"], rows, lines=True)
 
 
+def _last_turns(prompt: str | list[Message]) -> str:
+    """From the user's last turn on, since a tool's result means little without its question."""
+    turns = as_messages(prompt)
+    start = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    return as_text(turns[start:])
+
+
 class EvaluationTables(NamedTuple):
+    """The result of `rlhf eval`, as tables and the sentences that go with them."""
+
     tables: list[Table]
     verdicts: list[str]
 
 
 def evaluation_tables(result: dict[str, Any]) -> EvaluationTables:
     sides = [side for side in ("before", "after", "change") if side in result]
-    kind = "held-out" if result["held_out"] else "training"
-    figures = [[f"{result['prompts']:,} {kind} prompts × {result['samples']}", *sides]]
+    figures = [[f"{evaluated_rows(result, result['prompts'], 'prompts')} × {result['samples']}", *sides]]
     for key in result["after"]:
-        label, form = _FIGURES.get(key, (key, ".1%" if key.startswith("pass@") else ".2f"))
-        figures.append([label, *(_cell(result[side].get(key), form, side == "change") for side in sides)])
+        label, spec, *_ = metric(key)
+        figures.append([label, *(_cell(result[side].get(key), spec, side == "change") for side in sides)])
     for key, rate in result.get("win_rate", {}).items():
         figures.append([f"win rate by the {key}", "", _cell(rate, ".0%"), ""])
     return EvaluationTables([figures, *filter(None, [_best_of_n(result)])], _verdicts(result))
 
 
-def _cell(found: dict[str, Any] | None, form: str, is_change: bool = False) -> str:
-    return with_interval(found, f"{'+' * is_change}z{form}", is_share="%" in form and not is_change)
+def _cell(found: dict[str, Any] | None, spec: str, is_change: bool = False) -> str:
+    return with_interval(found, f"{'+' * is_change}z{spec}", is_share="%" in spec and not is_change)
 
 
 def _best_of_n(result: dict[str, Any]) -> Table | None:
@@ -164,10 +192,11 @@ def _verdicts(result: dict[str, Any]) -> list[str]:
     for key in result.get("win_rate", {}):
         change = ("better than", "worse than", "not shown to differ from")[_direction(result["change"][key])]
         sentence = f"By the {key}, it is {change} {result.get('against', 'the starting model')}"
-        if result["samples"] > 1 and (lead := result.get("lead_over_best_of_n", {}).get(key)):
-            index = ("ahead of", "behind", "not shown to differ from")[_direction(lead)]
-            sentence += f", and {index} that model's best of {result['samples']}"
+        if result["samples"] > 1 and (margin := result.get("lead_over_best_of_n", {}).get(key)):
+            standing = ("ahead of", "behind", "not shown to differ from")[_direction(margin)]
+            sentence += f", and {standing} that model's best of {result['samples']}"
         found.append(f"{sentence}.")
+    found += _caveats(result)
     if "before" not in result:
         found.append("There is no model to compare with. Name one with --against.")
     if "reward" not in result["after"]:

@@ -11,18 +11,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rlhf.reports.metrics import PROGRESS, describe
 from rlhf.terminal import SECONDS_BETWEEN_PLAIN_LINES, is_main_process, note
-
-SHOWN = {
-    "reward": "reward {:+z.2f}",
-    "judge": "judge {:+z.2f}",
-    "reference_kl": "KL {:z.2f}",
-    "accuracy": "accuracy {:.0%}",
-}
-
-
-def describe(figures: dict[str, Any]) -> str:
-    return "  ".join(form.format(figures[key]) for key, form in SHOWN.items() if figures.get(key) is not None)
 
 
 class _Status:
@@ -39,16 +29,14 @@ class _Status:
         self._step = metrics["step"]
         seconds = sum(line["seconds"] for line in self._recent)
         speed = max(sum(line["advance"] for line in self._recent), 1) / seconds
-        parts = [f"step {self._step}/{self._steps}"]
-        if "accuracy" in metrics:
-            parts.append(f"loss {metrics['loss']:.3f}")
-        parts += filter(None, [describe(metrics)])
+        if metrics.get("return") is not None:  # An episode can outlast many lines.
+            self._return = metrics["return"]
+        is_rl = "reward" in metrics or "return" in metrics
+        figures = describe(metrics | {"return": self._return}, PROGRESS if is_rl else ("loss", *PROGRESS))
+        parts = [f"step {self._step}/{self._steps}", *filter(None, [figures])]
         if "tokens" in metrics:
             parts.append(f"{sum(line['tokens'] for line in self._recent) / seconds:,.0f} tok/s")
         else:
-            # An episode can outlast many lines.
-            self._return = self._return if metrics["return"] is None else metrics["return"]
-            parts += [] if self._return is None else [f"return {self._return:z,.1f}"]
             parts.append(f"{speed:,.0f} steps/s")
         parts.append(f"{timedelta(seconds=round(max(self._steps - self._step, 0) / speed))} left")
         return "  ".join(parts)

@@ -15,7 +15,7 @@ from rlhf.cli import main
 from rlhf.core.advantages import MonteCarlo
 from rlhf.experiments.baselines import gradient_noise
 from rlhf.experiments.jobs import plan_slots
-from rlhf.experiments.variants import folder_name, plan_arms
+from rlhf.experiments.variants import folder_name, plan_variants
 from rlhf.recipe.yaml_text import to_yaml
 from rlhf.runs.folder import Run
 from tests import tiny
@@ -64,8 +64,10 @@ def test_variants_get_equal_samples_and_a_seeds_prompts_in_one_order(recipe):
 
 
 def test_only_a_variant_that_sets_its_length_leaves_the_budget(recipe):
-    arms = plan_arms(recipe, {"variants": {"small": {"batch_size": 4}, "long": {"steps": 50}}}, [], {})
-    assert [arm.steps for arm in arms.values()] == [4, 50]
+    variants = plan_variants(
+        recipe, {"variants": {"small": {"batch_size": 4}, "long": {"steps": 50}}}, [], {}
+    )
+    assert [variant.steps for variant in variants.values()] == [4, 50]
 
 
 def test_what_gets_shared_holds_no_folder_or_secret(recipe, tmp_path):
@@ -78,8 +80,8 @@ def test_what_gets_shared_holds_no_folder_or_secret(recipe, tmp_path):
 
 
 def test_a_seed_gives_every_algorithm_the_same_starting_weights():
-    arms = plan_arms("cartpole-ppo-clip", {"seed": 3}, ["reinforce", "a2c", "ppo-penalty"], {})
-    first, *others = (rlhf.trainer(arm).policy.state_dict() for arm in arms.values())
+    variants = plan_variants("cartpole-ppo-clip", {"seed": 3}, ["reinforce", "a2c", "ppo-penalty"], {})
+    first, *others = (rlhf.trainer(variant).policy.state_dict() for variant in variants.values())
     torch.testing.assert_close(others, [first] * 2, atol=0, rtol=0)
 
 

@@ -16,7 +16,7 @@ from rlhf.experiments.curves import Curve
 from rlhf.models.chat import Renderer
 from rlhf.recipe.schema import ChatSettings
 from rlhf.reports.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Series
-from rlhf.reports.comparison_page import mean_curve
+from rlhf.reports.comparison import mean_curve
 from tests import tiny
 
 MARKUP = '</div><script>document.title="x"</script><img src=x> ' + "wide" * 30
@@ -69,6 +69,7 @@ def test_text_stays_text_and_nothing_is_fetched(pages):
             "of the KL penalty",
             "of the trust region",
             "Entropy",
+            "Critic's loss",
             "Explained variance",
         ):
             assert title in page.text

@@ -85,7 +85,12 @@ def test_before_any_update_the_ratio_is_1_and_ppo_with_one_update_is_a2c():
         trainer = rlhf.trainer(
             {"task": "control", "env": "Pendulum-v1", "steps": 2000, "algorithm": algorithm}
         )
-        assert max(line["approx_kl"] for line in train(trainer)) < 1e-9
+        found, terms = [], trainer.learner._terms
+        trainer.learner._terms = lambda *given, found=found, terms=terms: (
+            found.append(terms(*given)) or found[-1]
+        )
+        train(trainer)
+        assert max(float(each["approx_kl"].mean()) for each in found) < 1e-9
         weights.append(trainer.model.state_dict())
     assert_close(*weights)
 
