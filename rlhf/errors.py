@@ -8,6 +8,10 @@ class UserError(Exception):
     """A fault in the recipe, the data or the user's code. The message names the cause. Exit status 2."""
 
 
+class RewardFailed(UserError):
+    """A reward or the judge gave no scores. Every process raises it, before the step changes any weight."""
+
+
 class RunFailed(Exception):
     """The run cannot go on, for a cause that the message names, such as a full disk. Exit status 1."""
 

@@ -47,7 +47,7 @@ class TrainingLoop:
             if self._is_main:
                 self.run.rewind(self.notes.get("log_sizes", {}))
             if not self.notes:
-                before = self._evaluate("eval") if trainer.callback else trainer.evaluate()
+                before = self._first_figures()
                 self.notes = {"before": before, "samples_before": trainer.samples[:SAMPLES_SHOWN]}
             self._run_steps()
             after = self._final_figures()
@@ -96,17 +96,28 @@ class TrainingLoop:
     def _evaluate(self, split: str) -> Metrics:
         trainer, step = self.trainer, self.trainer.steps_done
         assert trainer.callback is not None
-        figures = trainer.evaluate()
+        figures = trainer.validate()
         self._log_samples(split)
         self._log("evaluations.jsonl", {"step": step} | figures, "eval/")
         trainer.callback.after_evaluation(step, figures, trainer.samples)
         self._last_evaluation = step, figures
         return figures
 
+    def _first_figures(self) -> Metrics:
+        """Of the starting model, on the rows that are reported."""
+        trainer = self.trainer
+        if not trainer.has_validation_split:
+            return self._evaluate("eval") if trainer.callback else trainer.evaluate()
+        self._evaluate("checkup")
+        figures = trainer.evaluate()
+        self._log_samples("eval")
+        return figures
+
     def _final_figures(self) -> Metrics:
         """Of the model that was saved."""
         trainer, (step, figures) = self.trainer, self._last_evaluation
-        if step != trainer.steps_done or (trainer.best and trainer.best.is_restored):
+        is_restored = trainer.best and trainer.best.is_restored
+        if step != trainer.steps_done or is_restored or trainer.has_validation_split:
             figures = trainer.evaluate()
         if trainer.callback and trainer.callback.every is None:
             self._log("evaluations.jsonl", {"step": trainer.steps_done} | figures, "eval/")
