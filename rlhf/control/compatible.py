@@ -20,18 +20,20 @@ class Jacobian:
         """`mu` is [batch, action]."""
         self._mu, self._theta = mu, theta
         self._probe = torch.zeros_like(mu, requires_grad=True)
-        self._pulled = torch.autograd.grad(mu, theta, self._probe, create_graph=True)
+        self._vjp_of_probe = torch.autograd.grad(mu, theta, self._probe, create_graph=True)
 
-    def back(self, by_action: Tensor) -> list[Tensor]:
+    def vjp(self, by_action: Tensor) -> list[Tensor]:
         """The batch's mean of ∇θμ·u, shaped like θ, for u [batch, action]."""
         return list(torch.autograd.grad(self._mu, self._theta, by_action / len(by_action), retain_graph=True))
 
-    def along(self, direction: list[Tensor]) -> Tensor:
+    def jvp(self, direction: list[Tensor]) -> Tensor:
         """[batch, action] ∇θμᵀ·v, for v shaped like θ. It is the derivative of vᵀ·∇θμ·u by u."""
-        return torch.autograd.grad(self._pulled, self._probe, direction, retain_graph=True)[0]
+        return torch.autograd.grad(self._vjp_of_probe, self._probe, direction, retain_graph=True)[0]
 
 
 class CompatibleLearner:
+    """One update of V, of the critic's weights w, and of the policy's weights θ."""
+
     def __init__(
         self,
         policy: ControlPolicy,
@@ -52,18 +54,18 @@ class CompatibleLearner:
     ) -> dict[str, float]:
         mu = self.policy.head.action(self.policy(batch.observations))
         jacobian, offsets = Jacobian(mu, self.theta), batch.actions - mu.detach()
-        slope = jacobian.along(self.w)
+        slope = jacobian.jvp(self.w)
         after = self.value(batch.next_observations)[:, 0].detach()
         q = (offsets * slope).sum(dim=1) + self.value(batch.observations)[:, 0]
-        td_errors = batch.rewards + self.settings.gamma * batch.goes_on * after - q
+        td_errors = batch.rewards + self.settings.gamma * batch.not_done * after - q
         loss = td_errors.square().mean()
         loss.backward()
         self.critic_optimizer.rate = rate
         if self.critic_optimizer.step() is None:
             return {}
 
-        step = jacobian.back(slope) if self.settings.actor_step == "plain" else [w.clone() for w in self.w]
-        self._move_w(jacobian, offsets, td_errors.detach())
+        step = jacobian.vjp(slope) if self.settings.actor_step == "plain" else [w.clone() for w in self.w]
+        self._update_w(jacobian, offsets, td_errors.detach())
         clip(step, grad_norm := norm(step), self.optimizer.max_grad_norm)
         with torch.no_grad():
             torch._foreach_add_(self.theta, step, alpha=rate * self.optimizer.lr)
@@ -76,13 +78,13 @@ class CompatibleLearner:
         torch._foreach_copy_(self.w, state["w"])
         load_state(self.critic_optimizer, state["critic_optimizer"])
 
-    def _move_w(self, jacobian: Jacobian, offsets: Tensor, td_errors: Tensor) -> None:
+    def _update_w(self, jacobian: Jacobian, offsets: Tensor, td_errors: Tensor) -> None:
         """w += α·δ·∇θμ (a − μ), where α is `w_rate` times the size that would best fit this batch.
 
         A fixed α would depend on the scales of the noise and the observations, and Adam would let w lag.
         """
-        direction = jacobian.back(td_errors[:, None] * offsets)
-        change_in_q = (offsets * jacobian.along(direction)).sum(dim=1).double()
+        direction = jacobian.vjp(td_errors[:, None] * offsets)
+        change_in_q = (offsets * jacobian.jvp(direction)).sum(dim=1).double()
         if (power := float(change_in_q.square().mean())) > 0:
             best = float((td_errors * change_in_q).mean()) / power
             torch._foreach_add_(self.w, direction, alpha=self.settings.w_rate * best)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ _RULE = (
     "and each observation must fit observation_space."
 )
 Choose = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-"""From observations [envs, size] and which copies act [envs], to draws and their unscaled actions."""
+"""From observations [envs, size] and which copies act [envs], to samples and their unscaled actions."""
 
 # All that changes within an episode, in Gymnasium's classic control tasks and in what wraps them.
 _CHANGING = ("state", "steps", "prev_done", "steps_beyond_terminated", "_elapsed_steps", "_autoreset_envs")
@@ -67,7 +68,7 @@ def _make_vector(spec: EnvSpec, recipe: ControlRecipe, one_episode: bool, count:
             if mode == AutoresetMode.NEXT_STEP and _is_flat(envs.single_observation_space):
                 return envs
             envs.close()
-        wrappers: list[Any] = [_flattened, partial(_Copy, one_episode=one_episode)]
+        wrappers: list[Any] = [_flattened, partial(_EpisodeWrapper, one_episode=one_episode)]
         return gym.make_vec(spec, count, "sync", wrappers=wrappers, **arguments)
 
 
@@ -82,7 +83,7 @@ def _flattened(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
     return env if _is_flat(space) else gym.wrappers.FlattenObservation(env)
 
 
-class _Copy(gym.Wrapper[Any, Any, Any, Any]):
+class _EpisodeWrapper(gym.Wrapper[Any, Any, Any, Any]):
     """Drops `info`, which a vector would have to stack.
 
     With `one_episode` it idles after its episode, at no cost, until a reset that has a seed.
@@ -108,36 +109,36 @@ class _Copy(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class ShardedEnvs(VectorEnv):
-    """Each process steps its share, and sees what all copies did. So the run is that of one process."""
+    """Each process steps its shard and gathers the results of all, so the run equals that of one process."""
 
     def __init__(self, make: Callable[[int], VectorEnv], count: int, divisible: bool) -> None:
-        """A native vector form has one random stream, so it is not `divisible`, and one process steps it."""
-        self._share = own_shard(count) if divisible else range(count if process_index() == 0 else 0)
-        self.own, self.num_envs = make(max(len(self._share), 1)), count
-        self.single_action_space = self.own.single_action_space
-        self.single_observation_space = self.own.single_observation_space
+        """A native vector env has one random stream, so it is not `divisible`, and one process steps it."""
+        self._shard = own_shard(count) if divisible else range(count if process_index() == 0 else 0)
+        self.local, self.num_envs = make(max(len(self._shard), 1)), count
+        self.single_action_space = self.local.single_action_space
+        self.single_observation_space = self.local.single_observation_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         assert seed is not None
-        return self._joined(lambda: self.own.reset(seed=seed + self._share.start))
+        return self._gathered(lambda: self.local.reset(seed=seed + self._shard.start))
 
     def step(self, actions: Any) -> Any:
-        return self._joined(lambda: self.own.step(actions[self._share.start : self._share.stop]))
+        return self._gathered(lambda: self.local.step(actions[self._shard.start : self._shard.stop]))
 
     def close_extras(self, **_: Any) -> None:
-        self.own.close()
+        self.local.close()
 
-    def _joined(self, act: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    def _gathered(self, act: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         """Each array that `act` gives, over all copies, and an empty `info`."""
-        columns = zip(*gather([act()[:-1]] if self._share else []), strict=True)
+        columns = zip(*gather([act()[:-1]] if self._shard else []), strict=True)
         return *map(np.concatenate, columns), {}
 
 
 class Experience(NamedTuple):
-    """Each is [envs, …] for one step, or [envs, time, …] for several."""
+    """Steps of all copies. Each field is [envs, …] for one step, or [envs, time, …] for several."""
 
     observations: np.ndarray
-    draws: np.ndarray
+    samples: np.ndarray
     rewards: np.ndarray
     next_observations: np.ndarray
     """At an episode's end, its true last observation."""
@@ -149,11 +150,15 @@ class Experience(NamedTuple):
 
 
 class EpisodeResult(NamedTuple):
+    """A finished episode's return and its number of steps."""
+
     total_reward: float
     length: int
 
 
 class Environments:
+    """Steps a vector environment with a policy, and counts its episodes."""
+
     def __init__(self, envs: VectorEnv, one_episode: bool) -> None:
         """With `one_episode`, each copy plays a single episode after each `reset`."""
         self.vector, self.one_episode, self.count = envs, one_episode, envs.num_envs
@@ -171,14 +176,14 @@ class Environments:
     def steps(self, choose: Choose) -> Iterator[Experience]:
         while not self.one_episode or self._acting.any():
             before, acted = self._observations, self._acting
-            draws, actions = choose(before, acted)
+            samples, actions = choose(before, acted)
             with blamed_on("The environment", _RULE):
                 after, rewards, terminated, truncated, _ = self.vector.step(self.actions.to_env(actions))
             rewards, ended = np.where(acted, rewards, 0), (terminated | truncated) & acted
             self._observations = np.array(after, np.float32)
             self._acting = acted & ~ended if self.one_episode else ~ended
             self._count(rewards, acted, ended)
-            yield Experience(before, draws, rewards, self._observations, terminated & acted, ended, acted)
+            yield Experience(before, samples, rewards, self._observations, terminated & acted, ended, acted)
 
     def play(self, choose: Choose, steps: int | None) -> Experience:
         """That many steps of every copy or, with None, all that there are."""
@@ -211,6 +216,17 @@ class Environments:
         if ended.any():
             self._episodes += map(EpisodeResult, self._totals[ended].tolist(), self._lengths[ended].tolist())
             self._totals[ended] = self._lengths[ended] = 0
+
+
+@contextmanager
+def fresh_episodes(
+    spec: EnvSpec, recipe: ControlRecipe, count: int, seed: Sequence[int]
+) -> Iterator[Environments]:
+    """New copies of the environment, apart from training's, which each play one episode."""
+    with closing(make_envs(spec, recipe, count, one_episode=True)) as vector:
+        envs = Environments(vector, one_episode=True)
+        envs.reset(seed)
+        yield envs
 
 
 class EpisodesInProgress:
@@ -247,9 +263,9 @@ class EpisodesInProgress:
 
 
 def _layers(envs: VectorEnv) -> Iterator[Any]:
-    """This process's vector form, its copies, and their wrappers."""
-    yield (own := envs.own if isinstance(envs, ShardedEnvs) else envs)
-    for env in own.envs if isinstance(own, SyncVectorEnv) else ():
+    """This process's vector environment, its copies, and their wrappers."""
+    yield (local := envs.local if isinstance(envs, ShardedEnvs) else envs)
+    for env in local.envs if isinstance(local, SyncVectorEnv) else ():
         yield env
         while isinstance(env, gym.Wrapper):
             yield (env := env.env)

@@ -13,12 +13,14 @@ from rlhf.recipe.control import Activation
 
 _ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_}
 
-LIMIT = 10.0
+OBSERVATION_CLIP = 10.0
 # The weight of the starting guess of 0 ± 1, which would distort a feature of a very different size.
 _PRIOR = 1e-20
 
 
 class MLP(nn.Module):
+    """A fully connected network."""
+
     def __init__(self, sizes: list[int], activation: Activation, output_gain: float = 1.0) -> None:
         """`sizes` runs from the input to the output. The weights start orthogonal."""
         super().__init__()
@@ -78,6 +80,8 @@ class RunningMoments(RunningMeanStd):
 
 
 class ObservationNormaliser(nn.Module):
+    """Standardises observations by their running mean and variance, and clips them."""
+
     mean: Tensor
     scale: Tensor
 
@@ -97,16 +101,21 @@ class ObservationNormaliser(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:
         """[..., size] → [..., size]"""
         return (
-            ((observations - self.mean) * self.scale).clamp_(-LIMIT, LIMIT) if self.active else observations
+            ((observations - self.mean) * self.scale).clamp_(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+            if self.active
+            else observations
         )
 
 
 class RewardNormaliser:
-    """It only scales, since a shift or a clip would change which policy is best."""
+    """Divides rewards by the running root mean square of the discounted return.
+
+    It only scales, since a shift or a clip would change which policy is best.
+    """
 
     def __init__(self, envs: int, gamma: float, active: bool) -> None:
         self.active, self._gamma = active, gamma
-        self.moments, self._so_far = RunningMoments(), np.zeros(envs)
+        self.moments, self._returns = RunningMoments(), np.zeros(envs)
 
     def observe(self, rewards: np.ndarray, acted: np.ndarray, ended: np.ndarray) -> None:
         """Each is [envs, time]."""
@@ -114,16 +123,16 @@ class RewardNormaliser:
             return
         sums = np.empty_like(rewards, dtype=np.float64)
         for t in range(rewards.shape[1]):
-            sums[:, t] = self._gamma * self._so_far + rewards[:, t]
-            self._so_far = sums[:, t] * (acted[:, t] & ~ended[:, t])
+            sums[:, t] = self._gamma * self._returns + rewards[:, t]
+            self._returns = sums[:, t] * (acted[:, t] & ~ended[:, t])
         self.moments.update(sums[acted])
 
     def state_dict(self) -> State:
-        """Of the episodes in progress. `moments` is a part of its own, which outlives them."""
-        return {"returns": torch.tensor(self._so_far)}
+        """The returns of the episodes in progress. `moments` outlives them, so it is saved apart."""
+        return {"returns": torch.tensor(self._returns)}
 
     def load_state_dict(self, state: State) -> None:
-        self._so_far = state["returns"].numpy()
+        self._returns = state["returns"].numpy()
 
     def __call__(self, rewards: Tensor) -> Tensor:
         size = float(np.sqrt(self.moments.var + self.moments.mean**2))

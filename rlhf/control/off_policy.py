@@ -25,6 +25,8 @@ from rlhf.recipe.control import (
 
 
 class Transitions(NamedTuple):
+    """A batch from the replay buffer."""
+
     observations: Tensor
     """[batch, observation]"""
     actions: Tensor
@@ -33,11 +35,13 @@ class Transitions(NamedTuple):
     """[batch]"""
     next_observations: Tensor
     """[batch, observation]"""
-    goes_on: Tensor
+    not_done: Tensor
     """[batch] 0 after a terminal state, and otherwise 1, at a time limit too."""
 
 
 class ReplayBuffer:
+    """The newest transitions, sampled uniformly."""
+
     def __init__(self, capacity: int, observation_size: int, action_size: int) -> None:
         self._widths = [observation_size, action_size, 1, observation_size, 1]
         self._rows = torch.empty(capacity, sum(self._widths))
@@ -47,7 +51,7 @@ class ReplayBuffer:
         return min(self.added, len(self._rows))
 
     def add(self, experience: Experience) -> None:
-        """Its draws must be the actions themselves. The oldest transitions make room."""
+        """Its samples must be the actions themselves. The oldest transitions make room."""
         before, actions, rewards, after, terminated, _, acted = experience
         rows = np.concatenate([before, actions, rewards[..., None], after, ~terminated[..., None]], axis=-1)
         rows = rows.swapaxes(0, 1)[acted.T][-len(self._rows) :]
@@ -56,8 +60,8 @@ class ReplayBuffer:
 
     def sample(self, size: int, random: torch.Generator) -> Transitions:
         rows = self._rows.index_select(0, torch.randint(len(self), (size,), generator=random))
-        before, actions, rewards, after, goes_on = rows.split(self._widths, dim=1)
-        return Transitions(before, actions, rewards[:, 0], after, goes_on[:, 0])
+        before, actions, rewards, after, not_done = rows.split(self._widths, dim=1)
+        return Transitions(before, actions, rewards[:, 0], after, not_done[:, 0])
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows[: len(self)].clone(), "added": self.added}
@@ -75,14 +79,14 @@ class ActionNoise:
 
     def __init__(self, settings: ExplorationSettings, envs: int, size: int) -> None:
         self._std = settings.std
-        self._kept = 0.0 if settings.noise == "gaussian" else math.exp(-1 / settings.correlation_steps)
+        self._decay = 0.0 if settings.noise == "gaussian" else math.exp(-1 / settings.correlation_steps)
         self._noise, self._running = np.zeros((envs, size)), np.zeros(envs, bool)
 
     def __call__(self, acting: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """[envs, size] A copy that is not `acting` [envs] is between episodes, and its noise starts anew."""
-        kept = self._kept * self._running[:, None]
+        decay = self._decay * self._running[:, None]
         fresh = self._std * random.standard_normal(self._noise.shape)
-        self._noise, self._running = kept * self._noise + np.sqrt(1 - kept**2) * fresh, acting
+        self._noise, self._running = decay * self._noise + np.sqrt(1 - decay**2) * fresh, acting
         return self._noise
 
     def state_dict(self) -> State:
@@ -93,7 +97,7 @@ class ActionNoise:
 
 
 class Temperature:
-    """SAC's α."""
+    """SAC's entropy coefficient α: learned, fixed or annealed."""
 
     def __init__(self, settings: TemperatureSettings, action_size: int) -> None:
         self.settings = settings
@@ -112,6 +116,8 @@ class Temperature:
 
 
 class OffPolicyLearner:
+    """One update of the critics and, when it is due, of the policy and the target networks."""
+
     def __init__(
         self,
         policy: ControlPolicy,
@@ -122,19 +128,19 @@ class OffPolicyLearner:
         self.policy, self.critics, self.settings = policy, critics, settings
         self.updates = 0
         self.target_critics = copy.deepcopy(critics).requires_grad_(False)
-        self._followed: list[Tensor] = [*critics.parameters()]
+        self._sources: list[Tensor] = [*critics.parameters()]
         self._targets: list[Tensor] = [*self.target_critics.parameters()]
-        trained = dict(policy.named_parameters())
+        trainable = dict(policy.named_parameters())
         self.temperature = None
         if settings.stochastic:
             self.temperature = Temperature(settings.temperature, policy.config.actions.size)
-            trained["temperature"] = self.temperature.log
+            trainable["temperature"] = self.temperature.log
             self.target_policy = policy
         else:
             self.target_policy = copy.deepcopy(policy).requires_grad_(False)
-            self._followed += policy.parameters()
+            self._sources += policy.parameters()
             self._targets += self.target_policy.parameters()
-        self.policy_optimizer = Optimizer([(trained, optimizer.lr)], optimizer)
+        self.policy_optimizer = Optimizer([(trainable, optimizer.lr)], optimizer)
         self.critic_optimizer = Optimizer(
             [(dict(critics.named_parameters()), optimizer.critic_peak_lr)], optimizer
         )
@@ -155,7 +161,7 @@ class OffPolicyLearner:
         if self.updates % self.settings.policy_delay == 0:
             metrics |= self._update_policy(batch.observations, alpha, random)
             with torch.no_grad():
-                torch._foreach_lerp_(self._targets, self._followed, self.settings.tau)
+                torch._foreach_lerp_(self._targets, self._sources, self.settings.tau)
         return metrics
 
     @torch.no_grad()
@@ -167,7 +173,7 @@ class OffPolicyLearner:
             noise = self.settings.target_noise * torch.randn(actions.shape, generator=random)
             actions = (actions + noise.clamp(-limit, limit)).clamp(-1, 1)
         value = self.target_critics(batch.next_observations, actions).amin(dim=0) - alpha * log_prob
-        return batch.rewards + self.settings.gamma * batch.goes_on * value
+        return batch.rewards + self.settings.gamma * batch.not_done * value
 
     def state_dict(self) -> State:
         return {"updates": self.updates} | {name: part.state_dict() for name, part in self._parts().items()}
@@ -202,6 +208,6 @@ class OffPolicyLearner:
     def _act(self, policy: ControlPolicy, inputs: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
         """Actions [batch, size], and their log-probabilities [batch], which are 0 if it is deterministic."""
         outputs = policy(inputs)
-        draws = policy.head.draw(outputs, random)
-        log_prob = policy.head.log_prob(outputs, draws) if self.temperature else torch.zeros(len(draws))
-        return policy.head.action(draws), log_prob
+        samples = policy.head.sample(outputs, random)
+        log_prob = policy.head.log_prob(outputs, samples) if self.temperature else torch.zeros(len(samples))
+        return policy.head.action(samples), log_prob

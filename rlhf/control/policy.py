@@ -1,7 +1,8 @@
-"""A control policy: everything between an observation and an action. It is what a run saves."""
+"""The policy that a control run saves, and the actor-critic that on-policy algorithms train it in."""
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,14 +13,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from rlhf.control.actions import Actions
-from rlhf.control.heads import HEADS, GaussianHead
+from rlhf.control.actions import HEADS, Actions, GaussianHead
+from rlhf.control.environments import Experience
 from rlhf.control.networks import MLP, ObservationNormaliser
+from rlhf.core.policy import Needs, Outputs
+from rlhf.core.rollout import Rollout
 from rlhf.errors import UserError
-from rlhf.recipe.control import Activation, HeadName
+from rlhf.recipe.control import Activation, HeadName, NetworkSettings
 
 
 class PolicyConfig(BaseModel):
+    """A saved policy's `config.json`."""
+
     format_version: Literal[1] = 1
     observation_size: int
     actions: Actions
@@ -28,10 +33,12 @@ class PolicyConfig(BaseModel):
     head: HeadName
     normalises: bool = False
     std_from_state: bool = False
-    """A Gaussian's spread is an output of the network, as in SAC, and not a parameter of its own."""
+    """A Gaussian's standard deviation is an output of the network, as in SAC, and not a free parameter."""
 
 
 class ControlPolicy(nn.Module):
+    """From observations to actions: a normaliser, a small network and a head. `load` opens a saved one."""
+
     def __init__(self, config: PolicyConfig, initial_std: float = 1.0) -> None:
         super().__init__()
         self.config, self.head = config, HEADS[config.head]()
@@ -59,10 +66,10 @@ class ControlPolicy(nn.Module):
     def choose(
         self, observations: np.ndarray, random: torch.Generator | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draws and their unscaled actions, for `observations` [batch, size]. Without `random`, the modes."""
+        """Samples and their unscaled actions, for observations [batch, size]. Without `random`, modes."""
         outputs = self(self.normaliser(torch.from_numpy(observations)))
-        draws = self.head.mode(outputs) if random is None else self.head.draw(outputs, random)
-        return draws.numpy(), self.head.action(draws).numpy()
+        samples = self.head.mode(outputs) if random is None else self.head.sample(outputs, random)
+        return samples.numpy(), self.head.action(samples).numpy()
 
     def act(self, observation: Any) -> Any:
         """The deterministic action, ready for `env.step`, for one flat observation or a batch of them."""
@@ -91,3 +98,85 @@ class ControlPolicy(nn.Module):
         except (OSError, ValidationError, SafetensorError) as error:
             raise UserError(f"{folder} holds no control policy that this version can open: {error}") from None
         return policy
+
+
+class ActorCritic(nn.Module):
+    """A control policy and its critic, behind the core's `Policy` protocol.
+
+    A rollout's `data` is [batch, time, …]: the normalised observation, and then the sample.
+    """
+
+    memoryless = True
+    separate_critic: Callable[[Rollout], Tensor] | None = None
+
+    def __init__(self, policy: ControlPolicy, settings: NetworkSettings, critic: str | None) -> None:
+        """`critic` is "shared", "separate" or None."""
+        super().__init__()
+        self.policy, self.shares_backbone = policy, critic == "shared"
+        self._size = policy.config.observation_size
+        sizes = (
+            [self._size, *settings.hidden][-1:]
+            if self.shares_backbone
+            else [self._size, *settings.critic_widths]
+        )
+        self.critic = MLP([*sizes, 1], policy.config.activation) if critic else None
+
+    def split(self, rollout: Rollout, needs: Needs) -> list[Tensor]:
+        return [torch.arange(len(rollout))] if len(rollout) else []
+
+    def mark_old(self) -> None:
+        """`Rollout.distribution` is all that the old policy needs."""
+
+    def forward(self, batch: Rollout, needs: Needs) -> Outputs:
+        inputs, samples = batch.data[..., : self._size], batch.data[..., self._size :]
+        features = self.policy.network.features(inputs)
+        head, new = self.policy.head, self.policy.outputs(features)
+        outputs = Outputs(head.log_prob(new, samples[..., 0] if self.policy.log_std is None else samples))
+        if needs.value:
+            outputs.value = self._value(inputs, features)
+        if needs.entropy:
+            outputs.entropy = head.entropy(new)
+        if needs.kl_to_old:
+            old = batch.distribution
+            assert old is not None
+            outputs.kl_to_old = head.kl(new, old) if needs.kl_to_old == "new-old" else head.kl(old, new)
+        if needs.distribution:
+            outputs.distribution = new.detach()
+        return outputs
+
+    @torch.no_grad()
+    def rollout(self, experience: Experience) -> Rollout:
+        """A row for each environment. A time limit and the rollout's end both bootstrap."""
+        observations, samples, rewards, after, terminated, ended, acted = map(torch.tensor, experience)
+        inputs = self.policy.normaliser(observations)
+        distribution = self.policy(inputs)
+        log_prob = self.policy.head.log_prob(distribution, samples)
+        ends = ended.clone()
+        ends[:, -1] = acted[:, -1]
+        values, bootstrap = None, torch.zeros_like(log_prob)
+        if self.critic is not None:
+            values, continues = self._value(inputs), ends & ~terminated
+            bootstrap[continues] = self._value(self.policy.normaliser(after[continues]))
+        rows = torch.arange(len(acted))
+        return Rollout(
+            data=torch.cat([inputs, samples.reshape(*acted.shape, -1)], dim=-1),
+            indices=rows,
+            prompt_ids=rows,
+            weights=torch.ones(len(rows)),
+            lengths=torch.full_like(rows, acted.shape[1]),
+            action_mask=acted,
+            rewards=rewards.float(),
+            ends=ends,
+            bootstrap=bootstrap,
+            values=values,
+            sampler_log_prob=log_prob,
+            log_prob=log_prob,
+            distribution=distribution,
+        )
+
+    def _value(self, inputs: Tensor, features: Tensor | None = None) -> Tensor:
+        """[..., size] → [...]"""
+        assert self.critic is not None
+        if self.shares_backbone:
+            inputs = self.policy.network.features(inputs) if features is None else features
+        return self.critic(inputs)[..., 0]

@@ -211,4 +211,4 @@ def _score(run: Run) -> float | None:
         return mean_over_run(log)
     if log.task == "policy" and after["reward"] is not None:
         return after["reward"] - log.identity["reference_kl"]["coefficient"] * (after["reference_kl"] or 0)
-    return after[log.score]
+    return after.get(log.score)

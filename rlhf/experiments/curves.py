@@ -56,8 +56,11 @@ class Log:
         """False if the evaluations repeat training rows."""
         self._steps = np.array([0, *(line["step"] for line in self.metrics)])
         self._batch_size = self.identity.get("batch_size", 1)
+        if self.task == "reward" and any("rows" in line for line in self.metrics):
+            self.unit = "rows"  # Thumbs or ratings.
         # A reward model's batch is filled prompt by prompt, so it can hold fewer than batch_size.
-        self._totals = {"samples": self._running_total("pairs"), "seconds": self._running_total("seconds")}
+        samples = self._running_total(self.unit) if self.task == "reward" else None
+        self._totals = {"samples": samples, "seconds": self._running_total("seconds")}
 
     def at(self, steps: Any, axis: Axis) -> Any:
         """Where these steps lie on `axis`. Seconds are those of training alone."""

@@ -138,6 +138,7 @@ class Comparison:
         }
         return {
             "task": self.task,
+            "unit": next((log.unit for log in self._all_logs), TASKS[self.task].samples),
             "metric": self.metric,
             "threshold": self.threshold,
             "equal_kl": self.equal_kl,
@@ -171,7 +172,7 @@ class Comparison:
         ]
 
     def _final(self, log: Log) -> float | None:
-        return log.run.summary["eval"]["after"][self.metric]
+        return log.run.summary["eval"]["after"].get(self.metric)
 
     def _at_equal_kl(self, log: Log) -> float | None:
         kl, scores = self.against_kl(log)

@@ -14,16 +14,18 @@ Widths = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=
 
 
 class NetworkSettings(Settings):
+    """The keys under `network`."""
+
     hidden: Widths = Field([64, 64])
     """The widths of the policy's hidden layers. With `[]` it is linear."""
     critic_hidden: Widths | None = None
-    """The same for a critic of its own. The default is `hidden`, or `[64, 64]` beside a linear policy."""
+    """The same for a separate critic. The default is `hidden`, or `[64, 64]` beside a linear policy."""
     activation: Literal["auto", Activation] = "auto"
     """`auto` is `tanh` for on-policy algorithms, and `relu` for the rest."""
     head: Literal["auto", HeadName] = "auto"
     """The form of the action. `auto` picks by the algorithm and the action space."""
     initial_std: float = Field(0.5, gt=0)
-    """A Gaussian head's starting spread, in half-ranges of the action."""
+    """A Gaussian head's initial standard deviation, in half-ranges of the action."""
 
     @property
     def critic_widths(self) -> list[int]:
@@ -31,6 +33,8 @@ class NetworkSettings(Settings):
 
 
 class NormaliseSettings(Settings):
+    """The keys under `normalise`."""
+
     observations: bool | None = None
     """Standardise observations by their running mean and variance. The default is on, if on-policy."""
     rewards: bool | None = None
@@ -38,6 +42,8 @@ class NormaliseSettings(Settings):
 
 
 class ControlOptimizerSettings(OptimizerSettings):
+    """The keys under `optimizer`, in control."""
+
     lr: float = Field(1e-3, ge=0)
     """The policy's peak learning rate."""
     warmup_steps: int = Field(0, ge=0)
@@ -56,6 +62,8 @@ def _from_tokens(name: str, **changes: Any) -> dict[str, Any]:
 
 
 class EnvAlgorithmSettings(OnPolicySettings):
+    """The keys under `algorithm` for REINFORCE, A2C and PPO, in control."""
+
     PRESETS = {  # noqa: RUF012
         "reinforce": _from_tokens("reinforce"),
         "a2c": _from_tokens("a2c", critic="shared", entropy_bonus=0.01, rollout_steps=16, whiten=False),
@@ -68,13 +76,13 @@ class EnvAlgorithmSettings(OnPolicySettings):
     rollout_steps: int = Field(ge=1, le=100_000)
     """Steps of each environment in a rollout. `monte-carlo` takes one whole episode from each instead."""
     critic: Literal["shared", "separate"]
-    """A value head on the policy's hidden layers, or a network of its own."""
+    """A value head on the policy's hidden layers, or a separate network."""
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount γ."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """GAE's λ: 0 is one-step TD, and 1 is Monte Carlo."""
     baseline: Literal["none", "mean", "learned"] = "learned"
-    """What `monte-carlo` takes off a return: nothing, the mean over the batch's other episodes, or V(s)."""
+    """What `monte-carlo` subtracts from a return: nothing, the mean of the other episodes, or V(s)."""
     value_weight: float = Field(0.5, ge=0)
     """The weight of the critic's loss."""
     entropy_bonus: float = Field(ge=0)
@@ -90,17 +98,21 @@ class EnvAlgorithmSettings(OnPolicySettings):
 
 
 class ExplorationSettings(Settings):
+    """The keys under `algorithm.exploration`."""
+
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     """What a deterministic policy adds to its action in training."""
     std: float = Field(0.1, ge=0)
-    """The noise's long-run spread, in half-ranges of the action."""
+    """The noise's stationary standard deviation, in half-ranges of the action."""
     correlation_steps: float = Field(100, gt=0)
     """Ornstein-Uhlenbeck noise forgets its past by a factor of e in this many steps."""
 
 
 class TemperatureSettings(Settings):
+    """The keys under `algorithm.temperature`."""
+
     mode: Literal["learned", "fixed", "annealed"] = "learned"
-    """SAC's α is steered toward `target_entropy`, held, or moved in a line to `final` over the run."""
+    """SAC's α is tuned toward `target_entropy`, fixed, or annealed linearly to `final` over the run."""
     initial: float = Field(0.2, gt=0)
     """Where α starts."""
     final: float = Field(0.0, ge=0)
@@ -110,6 +122,8 @@ class TemperatureSettings(Settings):
 
 
 class ReplaySettings(PresetSettings):
+    """The keys under `algorithm` that all algorithms with a replay buffer share."""
+
     name: str
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount γ."""
@@ -131,6 +145,8 @@ class ReplaySettings(PresetSettings):
 
 
 class OffPolicySettings(ReplaySettings):
+    """The keys under `algorithm` for DDPG, TD3 and SAC."""
+
     PRESETS = {  # noqa: RUF012
         "ddpg": {"twin_critics": False, "policy_delay": 1, "target_noise": 0.0},
         "td3": {"twin_critics": True, "policy_delay": 2, "target_noise": 0.2},
@@ -144,7 +160,7 @@ class OffPolicySettings(ReplaySettings):
     policy_delay: int = Field(ge=1)
     """Critic updates for each update of the policy and the targets."""
     target_noise: float = Field(ge=0)
-    """The spread of the noise that smooths a target's action, in half-ranges. 0 turns it off."""
+    """The standard deviation of target policy smoothing, in half-ranges of the action. 0 turns it off."""
     target_noise_clip: float = Field(0.5, ge=0)
     """That noise's limit."""
     tau: float = Field(0.005, gt=0, le=1)
@@ -153,6 +169,8 @@ class OffPolicySettings(ReplaySettings):
 
 
 class CompatibleSettings(ReplaySettings):
+    """The keys under `algorithm` for compatible DPG."""
+
     # In old transitions a − μ(s) depends on s, and through that V's errors would leak into w.
     PRESETS = {"compatible-dpg": {"buffer_size": 128, "updates_per_step": 0.1, "random_steps": 0}}  # noqa: RUF012
 
@@ -165,6 +183,8 @@ class CompatibleSettings(ReplaySettings):
 
 
 class ControlRecipe(Recipe):
+    """The keys that all control recipes share."""
+
     task: Literal["control"]
     """Train a small policy on a Gymnasium environment."""
     env: str
@@ -172,7 +192,7 @@ class ControlRecipe(Recipe):
     env_args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the environment."""
     max_episode_steps: int | None = Field(None, ge=1)
-    """The time limit. The default is the environment's own or, if it has none, 10,000."""
+    """The time limit. The default is the environment's or, if it has none, 10,000."""
     envs: int = Field(1, ge=1, le=4096)
     """Copies of the environment, which step together."""
     steps: int = Field(100_000, ge=1)
@@ -208,6 +228,8 @@ class ControlRecipe(Recipe):
 
 
 class OnPolicyRecipe(ControlRecipe):
+    """A recipe for REINFORCE, A2C or PPO."""
+
     envs: int = Field(32, ge=1, le=4096)
     """Copies of the environment, which step together."""
     algorithm: EnvAlgorithmSettings = EnvAlgorithmSettings.model_validate({})
@@ -220,8 +242,12 @@ class OnPolicyRecipe(ControlRecipe):
 
 
 class OffPolicyRecipe(ControlRecipe):
+    """A recipe for DDPG, TD3 or SAC."""
+
     algorithm: OffPolicySettings
 
 
 class CompatibleRecipe(ControlRecipe):
+    """A recipe for compatible DPG."""
+
     algorithm: CompatibleSettings

@@ -24,7 +24,7 @@ Result = Mapping[str, Any]
 
 
 def comparison_page(name: str, comparison: "Comparison", result: Result) -> str:
-    score, unit = TASKS[comparison.task]
+    score, unit = TASKS[comparison.task].score, result["unit"]
 
     def training(key: str, axis: Axis = "samples") -> list[Series]:
         return _by_variant(comparison, lambda log: log.curve(key, axis).smoothed())
@@ -142,9 +142,7 @@ def result_table(result: Result, short: bool = False) -> Table:
 
 def spending_table(result: Result) -> Table:
     """Means over the finished runs."""
-    names = {"samples": TASKS[result["task"]].samples} | {
-        key: key for key in ("prompts", "tokens", "updates", "seconds")
-    }
+    names = {"samples": result["unit"]} | {key: key for key in ("prompts", "tokens", "updates", "seconds")}
     names = {
         key: name for key, name in names.items() if any(key in row["spent"] for row in result["variants"])
     }
@@ -155,7 +153,7 @@ def spending_table(result: Result) -> Table:
 
 def threshold_table(result: Result) -> Table:
     goal = f"to a {TASKS[result['task']].score} of {result['threshold']:g}"
-    return [[goal, "runs that got there", TASKS[result["task"]].samples, "seconds"]] + [
+    return [[goal, "runs that got there", result["unit"], "seconds"]] + [
         [
             row["variant"],
             f"{found['reached']} of {row['finished']}",

@@ -55,6 +55,13 @@ METRICS = {
     "length_correlation": Metric("correlation of score with length", signed=True),
     "repetition_wins": Metric("a completion scores higher said twice", ".0%"),
     "ece": Metric("calibration error", ".3f"),
+    "majority_baseline": Metric("accuracy of the more common thumb", ".1%"),
+    "auc": Metric("AUC", ".3f"),
+    "rating_correlation": Metric("correlation with the rating", signed=True),
+    "rating_error": Metric("mean absolute error"),
+    "rating_baseline_error": Metric("that of the median rating"),
+    "annotator_agreement": Metric("agreement between annotators", ".1%"),
+    "annotator_kappa": Metric("their Fleiss' kappa"),
     # Control
     "return": Metric("mean return", ",.1f", short="return"),
     "return_interval": Metric("its 95% interval", ",.1f"),
@@ -67,8 +74,9 @@ _IN_CONTROL = {"length": Metric("episode length, steps", ",.1f")}
 PROGRESS = ("reward", "judge", "reference_kl", "accuracy", "return")
 HEADLINES = (
     *("reward", "judge", "reference_kl", "return", "return_interval", "return_std", "length", "loss"),
-    *("accuracy", "accuracy_interval", "length_baseline", "shorter_won_accuracy"),
-    *("length_correlation", "repetition_wins", "ece"),
+    *("accuracy", "accuracy_interval", "majority_baseline", "auc", "length_baseline", "shorter_won_accuracy"),
+    *("rating_correlation", "rating_error", "rating_baseline_error"),
+    *("length_correlation", "repetition_wins", "ece", "annotator_agreement", "annotator_kappa"),
 )
 DIAGNOSTICS = (
     *("reference_kl", "reference_kl_coefficient", "trust_region_kl", "trust_region_coefficient"),

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
-from rlhf.control.actor_critic import ActorCritic
+from rlhf.control.actions import choose_head
 from rlhf.control.compatible import CompatibleLearner
 from rlhf.control.environments import (
     DEFAULT_TIME_LIMIT,
@@ -20,13 +20,13 @@ from rlhf.control.environments import (
     Environments,
     EpisodesInProgress,
     Experience,
+    fresh_episodes,
     make_envs,
     time_limit,
 )
-from rlhf.control.heads import choose_head
 from rlhf.control.networks import MLP, Critics, RewardNormaliser
 from rlhf.control.off_policy import ActionNoise, OffPolicyLearner, ReplayBuffer, Transitions
-from rlhf.control.policy import ControlPolicy, PolicyConfig
+from rlhf.control.policy import ActorCritic, ControlPolicy, PolicyConfig
 from rlhf.core.algorithms import Algorithm
 from rlhf.core.learner import Learner
 from rlhf.core.optimizer import Optimizer
@@ -41,12 +41,11 @@ from rlhf.terminal import note
 from rlhf.trainers.base import Metrics, Part, Trainer, learner_parts
 
 PROBE_EPISODES = 8
-
-STEPS_IN_A_LINE = 250
+STEPS_PER_LOG_LINE = 250
 
 
 class ControlTrainer(Trainer):
-    """`steps` and `steps_done` count environment steps, and one call of `step` takes many."""
+    """What control trainers share. `steps` counts environment steps, and one `step()` takes many."""
 
     def __init__(
         self, recipe: ControlRecipe, spec: EnvSpec, whole_episodes: bool = False, std_from_state: bool = False
@@ -99,18 +98,12 @@ class ControlTrainer(Trainer):
     def _stream(self, purpose: Purpose) -> list[int]:
         return [self.recipe.seed, purpose, self.steps_before + self.steps_done]
 
-    def _randomness(self) -> tuple[np.random.Generator, torch.Generator]:
-        random = np.random.default_rng(self._stream(Purpose.SAMPLING))
-        return random, torch.Generator().manual_seed(int(random.integers(2**63)))
-
     def evaluate(self) -> Metrics:
         """Each call plays from the same starts, which training never uses, with the deterministic action."""
-        with closing(make_envs(self.spec, self.recipe, self.recipe.eval_episodes, True)) as vector:
-            envs = Environments(vector, one_episode=True)
-            envs.reset([self.recipe.seed, Purpose.EVALUATION])
-            with _using_threads(self.threads):
-                for _ in envs.steps(lambda observations, _: self.policy.choose(observations, None)):
-                    pass
+        count, seed = self.recipe.eval_episodes, [self.recipe.seed, Purpose.EVALUATION]
+        with fresh_episodes(self.spec, self.recipe, count, seed) as envs, _using_threads(self.threads):
+            for _ in envs.steps(lambda observations, _: self.policy.choose(observations, None)):
+                pass
         returns, lengths = np.array(envs.take_episodes()).T
         self.eval_returns = returns
         figures = {"return": returns.mean(), "return_std": returns.std(), "length": lengths.mean()}
@@ -140,6 +133,11 @@ class ControlTrainer(Trainer):
             self.policy.save(folder)
 
 
+def _generators(seed: list[int]) -> tuple[np.random.Generator, torch.Generator]:
+    random = np.random.default_rng(seed)
+    return random, torch.Generator().manual_seed(int(random.integers(2**63)))
+
+
 @contextmanager
 def _using_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -151,6 +149,8 @@ def _using_threads(count: int) -> Iterator[None]:
 
 
 class OnPolicyTrainer(ControlTrainer):
+    """REINFORCE, A2C and both PPOs, on the learner that also tunes language models."""
+
     def __init__(self, recipe: OnPolicyRecipe, spec: EnvSpec, algorithm: Algorithm) -> None:
         critic = recipe.algorithm.critic if algorithm.estimator.uses_critic else None
         # Only a critic can stand in for the rest of an episode.
@@ -166,7 +166,7 @@ class OnPolicyTrainer(ControlTrainer):
         self.learner = Learner(self.model, Optimizer(groups, recipe.optimizer), algorithm)
 
     def _learn(self, rate: float) -> Metrics:
-        random, sampling = self._randomness()
+        random, sampling = _generators(self._stream(Purpose.SAMPLING))
         steps = self.recipe.algorithm.rollout_steps
         experience = self._play(lambda observations, _: self.policy.choose(observations, sampling), steps)
         rollout = self.model.rollout(experience)
@@ -182,16 +182,14 @@ class OnPolicyTrainer(ControlTrainer):
     def probe(self, index: int) -> Rollout:
         """A rollout of whole episodes that training never sees."""
         stream = [self.recipe.seed, Purpose.PROBES, index]
-        sampling = torch.Generator().manual_seed(int(np.random.default_rng(stream).integers(2**63)))
-        with closing(make_envs(self.spec, self.recipe, PROBE_EPISODES, True)) as vector:
-            envs = Environments(vector, one_episode=True)
-            envs.reset(stream)
+        _, sampling = _generators(stream)
+        with fresh_episodes(self.spec, self.recipe, PROBE_EPISODES, stream) as envs:
             experience = envs.play(lambda observations, _: self.policy.choose(observations, sampling), None)
         rollout = self.model.rollout(experience)
         return replace(rollout, rewards=self.reward_normaliser(rollout.rewards))
 
     def parts(self) -> dict[str, Part]:
-        made_by = (
+        depends_on = (
             "network",
             "algorithm.name",
             "algorithm.critic",
@@ -201,11 +199,13 @@ class OnPolicyTrainer(ControlTrainer):
         return (
             super().parts()
             | learner_parts(self.learner)
-            | {"optimizer": Part(self.learner.optimizer, made_by)}
+            | {"optimizer": Part(self.learner.optimizer, depends_on)}
         )
 
 
 class ReplayTrainer(ControlTrainer):
+    """DDPG, TD3, SAC and compatible DPG, which learn from a replay buffer."""
+
     learner: OffPolicyLearner | CompatibleLearner
 
     def __init__(self, recipe: OffPolicyRecipe | CompatibleRecipe, spec: EnvSpec) -> None:
@@ -227,8 +227,8 @@ class ReplayTrainer(ControlTrainer):
             self.learner = CompatibleLearner(self.policy, value, recipe.algorithm, recipe.optimizer)
 
     def _learn(self, rate: float) -> Metrics:
-        random, sampling = self._randomness()
-        until = self.steps_done + STEPS_IN_A_LINE
+        random, sampling = _generators(self._stream(Purpose.SAMPLING))
+        until = self.steps_done + STEPS_PER_LOG_LINE
         until = min(until, self.steps) if self.steps_done < self.steps else until
         updates = []
         while (before := self.steps_done) < until:
@@ -253,9 +253,9 @@ class ReplayTrainer(ControlTrainer):
         self._updates_due = state["updates_due"]
 
     def parts(self) -> dict[str, Part]:
-        made_by = ("network", "algorithm.name", "algorithm.twin_critics", "algorithm.temperature")
+        depends_on = ("network", "algorithm.name", "algorithm.twin_critics", "algorithm.temperature")
         return super().parts() | {
-            "learner": Part(self.learner, made_by),
+            "learner": Part(self.learner, depends_on),
             "replay_buffer": Part(self.buffer, ("env",)),
         }
 
@@ -270,7 +270,7 @@ class ReplayTrainer(ControlTrainer):
         observations: np.ndarray,
         acting: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The unscaled actions [envs, size], twice: they are also the draws that the buffer keeps."""
+        """The unscaled actions [envs, size], twice: they are also the samples that the buffer keeps."""
         if self.steps_done < self._warm_up:
             actions = random.uniform(-1, 1, (len(acting), self.envs.actions.size))
             return actions, actions
@@ -283,8 +283,8 @@ class ReplayTrainer(ControlTrainer):
 
     def _batch(self, random: torch.Generator) -> Transitions:
         """The buffer holds raw values, since the normalisers keep moving."""
-        before, actions, rewards, after, goes_on = self.buffer.sample(self.settings.batch_size, random)
+        before, actions, rewards, after, not_done = self.buffer.sample(self.settings.batch_size, random)
         normalise = self.policy.normaliser
         return Transitions(
-            normalise(before), actions, self.reward_normaliser(rewards), normalise(after), goes_on
+            normalise(before), actions, self.reward_normaliser(rewards), normalise(after), not_done
         )

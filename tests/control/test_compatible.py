@@ -61,7 +61,7 @@ def test_the_compatible_critic_gives_the_true_gradient_and_w_is_the_natural_one(
 
     mu = trainer.policy(torch.randn(100_000, 2) @ torch.linalg.cholesky(visits).T)
     jacobian = Jacobian(mu, learner.theta)
-    found, _ = jacobian.back(jacobian.along(learner.w))
+    found, _ = jacobian.vjp(jacobian.jvp(learner.w))
     assert_close(found, expected, rtol=0.03, atol=0)
     assert_close(learner.w[0].data, expected @ visits.inverse(), rtol=0.03, atol=0)
 

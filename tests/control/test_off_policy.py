@@ -29,9 +29,9 @@ def learner_of(name, critics, **algorithm):
     return learner
 
 
-def batch(goes_on=1.0, size=SIZE):
+def batch(not_done=1.0, size=SIZE):
     zeros = torch.zeros(size, 1)
-    return Transitions(zeros, zeros, torch.ones(size), zeros, torch.full((size,), goes_on))
+    return Transitions(zeros, zeros, torch.ones(size), zeros, torch.full((size,), not_done))
 
 
 def random():
@@ -42,7 +42,7 @@ def test_a_target_takes_the_lower_target_critic_and_stops_at_a_terminal_state():
     learner = learner_of("td3", [(0, 8), (0, 6)])
     learner.critics.biases[0].data.fill_(99)
     assert learner.targets(batch(), 0, random()).unique().tolist() == [1 + 0.5 * 6]
-    assert learner.targets(batch(goes_on=0.0), 0, random()).unique().tolist() == [1]
+    assert learner.targets(batch(not_done=0.0), 0, random()).unique().tolist() == [1]
 
 
 def test_target_noise_is_drawn_for_each_sample_and_scaled_to_the_action_range():

@@ -28,15 +28,15 @@ def test_only_a_time_limit_or_the_rollouts_edge_bootstraps_and_from_the_true_las
     assert GAE(1, 1)(rollout).returns.tolist() == [expected]
 
 
-@pytest.mark.parametrize(("terminal_at", "goes_on"), [(None, 1), (3, 0)])
-def test_the_buffer_holds_no_reset_step_and_no_time_limit_as_an_end(terminal_at, goes_on):
+@pytest.mark.parametrize(("terminal_at", "not_done"), [(None, 1), (3, 0)])
+def test_the_buffer_holds_no_reset_step_and_no_time_limit_as_an_end(terminal_at, not_done):
     trainer = rlhf.trainer(recipe("Clock", "td3", envs=2, env_args={"terminal_at": terminal_at}))
     trainer.buffer.add(play(trainer, 8))
     batch = trainer.buffer.sample(200, torch.Generator().manual_seed(0))
     seen = zip(
-        batch.observations[:, 0], batch.next_observations[:, 0], batch.rewards, batch.goes_on, strict=True
+        batch.observations[:, 0], batch.next_observations[:, 0], batch.rewards, batch.not_done, strict=True
     )
-    assert {tuple(map(float, row)) for row in seen} == {(0, 1, 1, 1), (1, 2, 1, 1), (2, 3, 1, goes_on)}
+    assert {tuple(map(float, row)) for row in seen} == {(0, 1, 1, 1), (1, 2, 1, 1), (2, 3, 1, not_done)}
     assert len(trainer.buffer) == 12
 
 

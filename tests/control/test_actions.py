@@ -8,20 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlhf.control.actions import describe_actions
-from rlhf.control.heads import CategoricalHead, GaussianHead, SquashedGaussianHead
+from rlhf.control.actions import CategoricalHead, GaussianHead, SquashedGaussianHead, describe_actions
 from rlhf.control.networks import ObservationNormaliser, RewardNormaliser
 from rlhf.control.off_policy import ActionNoise
 from rlhf.recipe.control import ExplorationSettings
 
 
-def draws(head, outputs, count=40_000):
-    return head.draw(outputs.expand(count, -1), torch.Generator().manual_seed(0))
+def samples(head, outputs, count=40_000):
+    return head.sample(outputs.expand(count, -1), torch.Generator().manual_seed(0))
 
 
 def test_categorical_draws_follow_the_softmax():
     chances = torch.tensor([0.1, 0.6, 0.3])
-    assert_close(draws(CategoricalHead(), chances.log() + 7).bincount() / 40_000, chances, atol=0.01, rtol=0)
+    assert_close(
+        samples(CategoricalHead(), chances.log() + 7).bincount() / 40_000, chances, atol=0.01, rtol=0
+    )
 
 
 def test_a_gaussian_joins_its_dimensions():
@@ -29,7 +30,7 @@ def test_a_gaussian_joins_its_dimensions():
     assert head.log_prob(first, torch.tensor([2.0, 2.0])) == pytest.approx(-1 - math.log(4 * math.pi))
     assert head.entropy(first) == pytest.approx(1 + math.log(4 * math.pi))
     assert head.kl(first, second) == pytest.approx(0.5 + 1.5 - math.log(2))
-    assert_close(draws(head, first).std(dim=0), torch.tensor([1.0, 2.0]), atol=0.03, rtol=0)
+    assert_close(samples(head, first).std(dim=0), torch.tensor([1.0, 2.0]), atol=0.03, rtol=0)
 
 
 @given(st.floats(-1.5, 1.5), st.floats(-2, 0))
@@ -41,7 +42,7 @@ def test_the_squashed_density_is_that_of_its_actions(mean, log_std):
     mass = log_density.exp() * edges.tanh().diff()
     assert mass.sum() == pytest.approx(1, abs=1e-3)
     assert head.entropy(outputs) == pytest.approx(-(mass * log_density).sum().item(), abs=5e-3)
-    assert head.action(draws(head, outputs)).mean() == pytest.approx(
+    assert head.action(samples(head, outputs)).mean() == pytest.approx(
         (mass * middles[:, 0].tanh()).sum().item(), abs=0.02
     )
 
