@@ -13,7 +13,7 @@ class DataCursor:
     """A position in an endless series of shuffled epochs. A batch may span two, so no row is skipped."""
 
     def __init__(self, rows: int, batch_size: int, seed: int, groups: Sequence[object] | None = None) -> None:
-        """Neighbouring rows that are equal in `groups` stay together in each epoch."""
+        """Adjacent rows that are equal in `groups` stay together in each epoch."""
         sizes = [1] * rows if groups is None else [len(list(run)) for _, run in groupby(groups)]
         self._order = lru_cache(maxsize=2)(partial(_shuffled_groups, np.array(sizes), seed))
         self.rows, self.batch_size, self.seed = rows, batch_size, seed

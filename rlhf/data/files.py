@@ -1,23 +1,22 @@
 """Records from text files: JSON Lines, JSON, CSV, TSV and plain text, gzipped or not. Text stays text."""
 
-import csv
 import gzip
 import json
+import re
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from rlhf.data.cells import MAX_ROW_CHARACTERS, Records, check_size, parsed, plain_name
+from rlhf.data.tables import OPENING_ROWS, is_table, read_csv
 from rlhf.errors import UserError
 
-Records = Iterator[tuple[str, Any]]
-"""Each record, with where it stands."""
-
-MAX_ROW_CHARACTERS = 10_000_000
-_BLOCK, _ARRAY_BLOCKS = 1_000_000, 2000
-MAX_ARRAY_CHARACTERS = _BLOCK * _ARRAY_BLOCKS
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt")
+_BLOCK, _DOCUMENT_BLOCKS = 1_000_000, 2000
+MAX_DOCUMENT_CHARACTERS = _BLOCK * _DOCUMENT_BLOCKS
+_NOT_SPACE = re.compile(r"\S")
 
 
 def text_format(path: Path) -> str | None:
@@ -25,21 +24,20 @@ def text_format(path: Path) -> str | None:
     return suffix if suffix in SUFFIXES else None
 
 
-def read_text_file(path: Path, encoding: str) -> Records:
+def read_text_file(path: Path, encoding: str, known: Collection[str]) -> Records:
+    """`known` holds the column names that have a meaning, which tell headings and rows from other text."""
     opener: Callable[..., Any] = gzip.open if path.name.lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
-            opening = file.read(4096)
-            if "\0" in opening:  # UTF-16 without its byte-order mark passes for UTF-8.
+            if "\0" in file.read(4096):  # UTF-16 without its byte-order mark passes for UTF-8.
                 raise UnicodeError
             file.seek(0)
-            if text_format(path) in (".json", ".jsonl") and opening.lstrip().startswith("["):
-                yield from _array(
-                    "".join(islice(iter(lambda: file.read(_BLOCK), ""), _ARRAY_BLOCKS + 1)), path
-                )
+            if text_format(path) in (".json", ".jsonl"):
+                yield from _json(file, path, known)
+            elif text_format(path) == ".txt":
+                yield from _text(_lines(file, path), path, known)
             else:
-                lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
-                yield from _READERS[str(text_format(path))](_within_limit(lines, path), path)
+                yield from read_csv(_lines(file, path), path, known)
     except UnicodeError:
         raise UserError(
             f'The encoding of {path} is not {encoding.upper()}. Save it as UTF-8 ("CSV UTF-8" in Excel), '
@@ -49,95 +47,105 @@ def read_text_file(path: Path, encoding: str) -> Records:
         raise UserError(f"Cannot read {path}: {error}") from None
 
 
-def check_size(characters: int, where: str) -> None:
-    if characters > MAX_ROW_CHARACTERS:
-        raise UserError(f"{where}: this row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
-
-
-def _within_limit(lines: Iterable[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(lines, start=1):
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
         if len(line) > MAX_ROW_CHARACTERS:
             check_size(len(line), f"{path}, line {number}")
-        yield line
+        yield line.removeprefix("\ufeff")  # Files that were joined each bring a byte-order mark.
 
 
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
+def _json(file: TextIO, path: Path, known: Collection[str]) -> Records:
+    """The suffix does not tell JSON Lines from one document: `datasets` writes the former into .json."""
+    opening = filter(None, map(str.strip, iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")))
+    first, second = next(opening, ""), next(opening, "")
+    file.seek(0)
+    is_lines = text_format(path) == ".jsonl" or (first.endswith("}") and second.startswith("{"))
+    if is_lines and first != "{" and not first.startswith("["):
+        return _json_lines(_lines(file, path), path)
+    return _document("".join(islice(iter(lambda: file.read(_BLOCK), ""), _DOCUMENT_BLOCKS + 1)), path, known)
+
+
+def _json_values(text: str, path: Path, line: int) -> Records:
+    """Each value in `text`, which starts at this `line` of the file."""
+    first_line, start, end = line, 0, 0
     try:
-        return json.loads(text)
+        while found := _NOT_SPACE.search(text, end):
+            line, start = line + text.count("\n", start, found.start()), found.start()
+            value, end = _DECODER.raw_decode(text, start)
+            yield f"{path}, line {line}", value
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise UserError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}).") from None
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{path}, line {first_line}: cannot read this JSON ({error}).") from None
+    except RecursionError:
+        raise UserError(f"{path}, line {line}: this JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise UserError(f"{path}, line {line}: cannot read this JSON ({error}).") from None
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(members)
+    for key, value in members if len(found) < len(members) else ():
+        if found[key] != value:
+            raise ValueError(f"the key {key} has two values")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def _json_lines(lines: Iterator[str], path: Path) -> Records:
     for number, line in enumerate(lines, start=1):
-        if line.strip():
-            yield f"{path}, line {number}", _parse_json(line.rstrip(), path, number)
+        yield from _json_values(line.rstrip(), path, number)
 
 
-def _array(text: str, path: Path) -> Records:
-    if len(text) > MAX_ARRAY_CHARACTERS:
+def _document(text: str, path: Path, known: Collection[str]) -> Records:
+    """An array of rows, an object that wraps one, or rows that follow each other."""
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise UserError(f"{path} is JSON of over {MAX_DOCUMENT_CHARACTERS:,} characters. Use JSON Lines.")
+    items = 0
+    for where, value in _json_values(text, path, 1):
+        if not isinstance(rows := _unwrapped(value, where, known), list):
+            yield where, rows
+            continue
+        yield from ((f"{path}, item {number}", row) for number, row in enumerate(rows, start=items + 1))
+        items += len(rows)
+
+
+def _unwrapped(value: Any, where: str, known: Collection[str]) -> Any:
+    """The rows in an object such as {"data": […]}. An object with a known column is itself a row."""
+
+    def is_row(item: Any) -> bool:
+        return isinstance(item, dict) and any(plain_name(key) in known for key in item)
+
+    if not isinstance(value, dict) or is_row(value):
+        return value
+    inner = value | {
+        f"{key}.{name}": item
+        for key, section in value.items()
+        if isinstance(section, dict) and not is_row(section)
+        for name, item in section.items()
+    }
+    lists = [
+        key for key, item in inner.items() if item and isinstance(item, list) and isinstance(item[0], dict)
+    ]
+    lists = [key for key in lists if is_row(inner[key][0])] or lists
+    if len(lists) > 1:
         raise UserError(
-            f"{path} is a JSON array of over {MAX_ARRAY_CHARACTERS:,} characters. Use JSON Lines."
+            f"{where}: {', '.join(lists)} each hold a list of rows. Save each in a separate file."
         )
-    for number, record in enumerate(_parse_json(text, path, 1), start=1):
-        where = f"{path}, item {number}"
-        check_size(len(str(record)), where)
-        yield where, record
+    return inner[lists[0]] if lists else value
 
 
-def _table(lines: Iterator[str], path: Path) -> Records:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    opening = []
-    for line in lines:
-        opening.append(line)
-        if line.strip(" \n,;\t"):
-            break
-    header_line = opening[-1] if opening else ""
-    # Spreadsheets write semicolons where the comma is the decimal sign.
-    separators = "\t" if text_format(path) == ".tsv" else ",;\t"
-    separator = max(separators, key=header_line.count)
-    if header_line.strip().lower() == f"sep={separator}":  # A hint for Excel.
-        opening[-1] = "\n"
-    # A completion's leading space matters, unless the header shows that every separator has one after it.
-    is_spaced = header_line.count(f"{separator} ") == header_line.count(separator) > 0
-    reader = csv.reader(chain(opening, lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    header: list[str] = []
-    start = 1
-    try:
-        for cells in reader:
-            where, start = f"{path}, line {start}", reader.line_num + 1
-            check_size(sum(map(len, cells)), where)
-            if not any(cell.strip() for cell in cells):
-                continue
-            if not header:
-                header = cells
-                _check_header(header, where)
-            elif any(cells[len(header) :]):
-                raise UserError(
-                    f"{where}: {len(cells)} cells under {len(header)} headings. "
-                    "Is a quote missing, or is there a title above the headings?"
-                )
-            else:
-                yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-    except csv.Error as error:
-        raise UserError(f"{path}, line {start}: not valid CSV ({error}). Is a quote unpaired?") from None
-
-
-def _check_header(header: list[str], where: str) -> None:
-    names = Counter(name.strip().lower() for name in header if name.strip())
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise UserError(f"{where}: two columns are called {repeated[0]}.")
-
-
-def _text(lines: Iterator[str], path: Path) -> Records:
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            yield f"{path}, line {number}", {"prompt": line.rstrip("\n")}
-
-
-# `datasets` writes JSON Lines into a .json file.
-_READERS = {".jsonl": _json_lines, ".json": _json_lines, ".csv": _table, ".tsv": _table, ".txt": _text}
-SUFFIXES = tuple(_READERS)
+def _text(lines: Iterator[str], path: Path, known: Collection[str]) -> Records:
+    """One prompt on each line, unless this is a table or JSON Lines under another suffix."""
+    opening = list(islice(lines, OPENING_ROWS))
+    lines = chain(opening, lines)
+    first = parsed(next((line for line in opening if line.strip()), ""), str(path))
+    if isinstance(first, dict) and any(plain_name(key) in known for key in first):
+        yield from _json_lines(lines, path)
+    elif is_table(opening, known):
+        yield from read_csv(lines, path, known)
+    else:
+        for number, line in enumerate(lines, start=1):
+            if line.strip():
+                yield f"{path}, line {number}", {"prompt": line.rstrip("\n")}

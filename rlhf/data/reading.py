@@ -1,26 +1,49 @@
 """The one reader, behind `rlhf data` and every trainer, with counts of the rows that it leaves out."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import combinations
-from typing import TypeVar
+import hashlib
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, combinations
+from statistics import fmean
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from rlhf.data.formats import example_rows, judged_row, prompt_row
-from rlhf.data.record import Record
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, text_of
+from rlhf.data.feedback import Tally, find_judgement, is_liked, rating_column, thumb_or_rating
+from rlhf.data.formats import (
+    completion_row,
+    example_rows,
+    is_document,
+    judged_row,
+    prompt_row,
+    required_judgement,
+)
+from rlhf.data.record import COMPLETION_COLUMNS, DIALOGUE_COLUMNS, Record
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, written_text
 from rlhf.data.sources import TRAIN_SPLITS, read_records
 from rlhf.errors import UserError
 from rlhf.recipe.data import ReadingSettings
 from rlhf.terminal import counting, note
 
 T = TypeVar("T")
+Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
+
+COMPARED_COMPLETIONS = 8
+UNUSED_COLUMNS_SHOWN = 20
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
 
 
 class RowCounts:
+    """How many rows were seen, left out or kept with a remark, and where the first of each was."""
+
     def __init__(self, unit: str = "rows") -> None:
         self.unit, self.seen = unit, 0
         self.dropped: Counter[str] = Counter()
         self.noted: Counter[str] = Counter()
+        self.unused_columns: dict[str, None] = {}
+        self.tallies: Counter[Tally] = Counter()
+        """How many rows got each set of votes, ties included."""
         self._first: dict[str, str] = {}
 
     def each(self, items: Iterable[T], activity: str) -> Iterator[T]:
@@ -53,6 +76,10 @@ class RowCounts:
             note(f"Left out {self._share(count)} {self.unit} that {self._told(problem)}")
         for remark, count in self.noted.items():
             note(f"Kept {self._share(count)} {self.unit} that {self._told(remark)}")
+        if names := list(self.unused_columns):
+            more = len(names) - UNUSED_COLUMNS_SHOWN
+            listed = ", ".join(names[:UNUSED_COLUMNS_SHOWN]) + f" and {more:,} more" * (more > 0)
+            note(f"Unused columns, which the model does not see: {listed}.")
 
     def _share(self, count: int) -> str:
         return f"{count:,} of {self.seen:,}"
@@ -66,55 +93,195 @@ def records(
 ) -> Iterator[Record]:
     record = None
     for where, cells in counting(read_records(source, settings, split, usual), "Reading"):
-        yield (record := Record(cells, where, settings.columns))
+        yield (record := Record(cells, where, settings.columns, settings.votes))
     if record is None:
         raise UserError(f"{source} has no rows.")
 
 
-def usable_prompts(record: Record, counts: RowCounts) -> list[PromptRow]:
-    counts.seen += 1
-    row = prompt_row(record)
-    if not row.prompt:
-        counts.drop("have an empty prompt", row.where)
-    return [row] if row.prompt else []
+class Group(NamedTuple, Generic[Row]):
+    """The rows that one record gave. They go to the same split."""
+
+    rows: list[Row]
+    split_hash: float
 
 
-def usable_examples(record: Record, counts: RowCounts) -> list[CompletionRow]:
-    counts.seen += 1
-    rows = [row for row in example_rows(record) if text_of(row.completions[0]).strip()]
-    if not rows:
-        counts.drop("have no completion to learn, or none that won", record.where)
-    elif not (rows[0].prompt or rows[0].is_document):
-        counts.note("have no prompt", record.where)
-    return rows
+def stable_hash(key: Any) -> float:
+    """A number in [0, 1) that depends on `key` alone, so that every stage picks the same rows."""
+    digest = hashlib.sha256(_CANONICAL.encode(key).encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48
 
 
-def usable_pairs(record: Record, counts: RowCounts, keep_ties: bool) -> list[Pair]:
-    """A ranking of n completions gives n(n − 1)/2 pairs, and from then on the tally counts pairs."""
-    row = judged_row(record)
-    if len(row.completions) > 2:
-        counts.unit = "pairs"
-    pairs = []
-    for pair in _pairs(row):
+def prompt_key(row: PromptRow | Pair | CompletionRow) -> Any:
+    """The prompt or, without one, the completions."""
+    return row.completions if not (isinstance(row, PromptRow) or row.prompt) else as_messages(row.prompt)
+
+
+def grouped(
+    found: Iterable[Record], usable: Callable[[Record], list[Row]], counts: RowCounts, split_by: str | None
+) -> Iterator[Group[Row]]:
+    """The usable rows of each record that has any."""
+    for record in found:
+        key = None if split_by is None else str(record.named(split_by, "data.split_by"))
+        if rows := usable(record):
+            counts.unused_columns.update(dict.fromkeys(record.unused_columns()))
+            yield Group(rows, stable_hash(prompt_key(rows[0]) if key is None else key))
+
+
+def prompt_groups(
+    found: Iterable[Record], counts: RowCounts, split_by: str | None = None
+) -> Iterator[Group[PromptRow]]:
+    def usable(record: Record) -> list[PromptRow]:
         counts.seen += 1
-        if pair.chosen == pair.rejected:
-            counts.drop("have identical sides", row.where)
-        elif pair.tie and not keep_ties:
-            counts.drop("are ties", row.where)
-        elif pair.margin < 0:
-            counts.drop("score the rejected completion above the chosen one", row.where)
+        row = prompt_row(record)
+        if row.prompt and (row.text is None or row.text or len(row.prompt) > 2):
+            return [row]
+        counts.drop("have an empty prompt", row.where)
+        return []
+
+    return grouped(found, usable, counts, split_by)
+
+
+def example_groups(
+    found: Iterable[Record], counts: RowCounts, split_by: str | None = None, min_rating: float | None = None
+) -> list[Group[CompletionRow]]:
+    """The examples for SFT. Where any rows have thumbs, only those with a thumb up are kept."""
+    verdicts: dict[str, bool | None] = {}
+
+    def usable(record: Record) -> list[CompletionRow]:
+        counts.seen += 1
+        judgement = find_judgement(record)
+        if judgement is None and not is_document(record):
+            verdicts[record.where] = is_liked(record, min_rating)
+        if verdicts.get(record.where) is False:
+            counts.drop(
+                "have a thumb down" if min_rating is None else "are not rated highly enough", record.where
+            )
+            return []
+        rows = [row for row in example_rows(record, judgement) if written_text(row.completions[0]).strip()]
+        if not rows:
+            counts.drop("have no completion to learn, or none that won", record.where)
+        elif not (rows[0].context or rows[0].is_document):
+            counts.note("have no prompt", record.where)
+        return rows
+
+    groups, kept = list(grouped(found, usable, counts, split_by)), []
+    has_thumbs = any(verdict is not None for verdict in verdicts.values())
+    for group in groups:
+        if has_thumbs and verdicts.get(group.rows[0].where, True) is None:
+            counts.drop("have no thumb, as others do", group.rows[0].where)
         else:
-            pairs.append(pair)
-            _remark_on(pair, counts)
-    return pairs
+            kept.append(group)
+    return kept
 
 
-def _pairs(row: CompletionRow) -> Iterator[Pair]:
+def rated_groups(
+    found: Iterable[Record], counts: RowCounts, split_by: str | None = None, *, column: str
+) -> Iterator[Group[CompletionRow]]:
+    """Completions with the thumb or the rating in `column`."""
+
+    def usable(record: Record) -> list[CompletionRow]:
+        counts.seen += 1
+        if (rating := thumb_or_rating(record, column)) is None:
+            counts.drop(f"have no `{column}`", record.where)
+            return []
+        row = replace(completion_row(record), rating=rating)
+        if not row.prompt:
+            counts.note("have no prompt", row.where)
+        if not written_text(row.completions[0]).strip():
+            counts.note("have an empty completion", row.where)
+        return [row]
+
+    return grouped(found, usable, counts, split_by)
+
+
+def rated_by(found: Iterator[Record]) -> tuple[str | None, Iterator[Record]]:
+    """The column of thumbs or ratings, unless the records compare completions, and those records again."""
+    opening = []
+    for record in found:
+        opening.append(record)
+        if find_judgement(record) is not None:
+            break
+        if column := rating_column(record):
+            return column, chain(opening, found)
+        if not record.first_of(*COMPLETION_COLUMNS, *DIALOGUE_COLUMNS):
+            break
+    return None, chain(opening, found)
+
+
+def pair_groups(
+    found: Iterable[Record], counts: RowCounts, split_by: str | None = None, keep_ties: bool = False
+) -> Iterator[Group[Pair]]:
+    """A ranking of n completions gives n(n − 1)/2 pairs, and from then on the counts are of pairs."""
+
+    def usable(record: Record) -> list[Pair]:
+        judgement = required_judgement(record)
+        row, pairs = judged_row(record, judgement), []
+        if len(row.completions) > 2:
+            counts.unit = "pairs"
+        if judgement.tally is not None:
+            counts.tallies[judgement.tally] += 1
+        for pair in _pairs(row, judgement.is_margin):
+            counts.seen += 1
+            if pair.chosen == pair.rejected:
+                counts.drop("have identical sides", row.where)
+            elif judgement.tally == (0, 0, 0):
+                counts.drop("have no votes", row.where)
+            elif pair.tie and not keep_ties:
+                counts.drop("are ties", row.where)
+            elif min(pair.margin, pair.score_gap) < 0:
+                counts.drop("score the rejected completion above the chosen one", row.where)
+            else:
+                pairs.append(pair)
+                _remark_on(pair, counts)
+        return pairs
+
+    return grouped(found, usable, counts, split_by)
+
+
+def paired(groups: Iterable[Group[CompletionRow]], counts: RowCounts) -> list[Group[Pair]]:
+    """For DPO, the pairs among each prompt's rated completions. One that is rated twice takes its mean."""
+    by_prompt: dict[str, dict[str, list[Group[CompletionRow]]]] = defaultdict(lambda: defaultdict(list))
+    for group in groups:
+        row = group.rows[0]
+        by_prompt[repr((as_messages(row.prompt), row.template_kwargs))][repr(row.completions)].append(group)
+    found = []
+    for by_completion in by_prompt.values():
+        rated = [
+            (-fmean(group.rows[0].rating or 0 for group in same), same) for same in by_completion.values()
+        ]
+        rated.sort(key=lambda item: item[0])
+        # Many completions are spread over small sets, so that the pairs do not grow as their square.
+        sets = math.ceil(len(rated) / COMPARED_COMPLETIONS)
+        for members in (rated[start::sets] for start in range(sets)):
+            first = members[0][1][0]
+            completions = [same[0].rows[0].completions[0] for _, same in members]
+            ranking = replace(
+                first.rows[0], completions=completions, ranks=tuple(rank for rank, _ in members)
+            )
+            if pairs := [pair for pair in _pairs(ranking, False) if not pair.tie]:
+                found.append(Group(pairs, first.split_hash))
+                continue
+            for group in chain.from_iterable(same for _, same in members):
+                counts.drop(
+                    "have no differently rated completion of their prompt, as DPO needs", group.rows[0].where
+                )
+    return found
+
+
+def _pairs(row: CompletionRow, is_margin: bool) -> Iterator[Pair]:
     best_first = sorted(range(len(row.completions)), key=row.ranks.__getitem__)
     for better, worse in combinations(best_first, 2):
-        margin = row.scores[better] - row.scores[worse] if row.scores else 0.0
-        is_tie = row.ranks[better] == row.ranks[worse]
-        yield Pair(row.prompt, row.completions[better], row.completions[worse], row.where, margin, is_tie)
+        gap = row.scores[better] - row.scores[worse] if row.scores else 0.0
+        yield Pair(
+            row.prompt,
+            row.completions[better],
+            row.completions[worse],
+            row.where,
+            margin=gap if is_margin else 0.0,
+            tie=row.ranks[better] == row.ranks[worse],
+            template_kwargs=row.template_kwargs,
+            score_gap=0.0 if is_margin else gap,
+        )
 
 
 def _remark_on(pair: Pair, counts: RowCounts) -> None:
@@ -124,7 +291,7 @@ def _remark_on(pair: Pair, counts: RowCounts) -> None:
         counts.note("have no prompt", pair.where)
     if pair.margin:
         counts.note("have a margin", pair.where)
-    if any(isinstance(completion, str) and not completion.strip() for completion in pair.completions):
+    if any(not written_text(completion).strip() for completion in pair.completions):
         counts.note("have an empty completion", pair.where)
     if any(isinstance(completion, list) and len(completion) > 1 for completion in pair.completions):
         counts.note("part before their last turn", pair.where)

@@ -1,5 +1,6 @@
 """The rows that trainers work with. `where` names a row's file and line, for messages."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ Completion = str | list[Message]
 
 @dataclass(frozen=True, slots=True)
 class PromptRow:
+    """A prompt for RL."""
+
     prompt: Prompt
     where: str
     columns: dict[str, Any] = field(default_factory=dict)
@@ -24,22 +27,34 @@ class PromptRow:
 
 @dataclass(frozen=True, slots=True)
 class CompletionRow:
-    prompt: Prompt
+    """A prompt with one completion, to train on or to score, or with several that were compared."""
+
+    context: Prompt
+    """The prompt or, with `context_turns`, a whole dialogue that the rows of its turns share."""
     completions: list[Completion]
     """In the file's order: judged completions, or one completion."""
     where: str
     ranks: tuple[float, ...] = (0,)
     """Lower is better, and equal is a tie."""
     scores: tuple[float, ...] | None = None
-    """Their differences are margins."""
+    """As the file graded the completions."""
     is_document: bool = False
     """Whether the one completion is a whole text, which no chat template wraps."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The row's own variables for the chat template: its `tools`, and its `chat_template_kwargs`."""
+    context_turns: int | None = None
+    rating: float | None = None
+    """Higher is better. A thumb up or down is True or False."""
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.context if self.context_turns is None else self.context[: self.context_turns]
 
 
 @dataclass(frozen=True, slots=True)
 class Pair:
+    """Two completions of one prompt, the better one first."""
+
     prompt: Prompt
     chosen: Completion
     rejected: Completion
@@ -49,6 +64,8 @@ class Pair:
     tie: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The row's own variables for the chat template: its `tools`, and its `chat_template_kwargs`."""
+    score_gap: float = 0.0
+    """Without a margin, `score_chosen` minus `score_rejected`, on whatever scale the file uses."""
 
     @property
     def completions(self) -> list[Completion]:
@@ -66,3 +83,22 @@ def is_message(turn: Any) -> bool:
 
 def text_of(completion: Completion) -> str:
     return "".join(turn["content"] for turn in as_messages(completion))
+
+
+def written_text(completion: Completion) -> str:
+    """All that a completion holds: its reasoning, its text and its tool calls."""
+    if isinstance(completion, str):
+        return completion
+    parts = [
+        part
+        for turn in completion
+        for part in (
+            turn.get("reasoning_content", ""),
+            turn["content"],
+            *(
+                json.dumps(call["function"], ensure_ascii=False, default=str)
+                for call in turn.get("tool_calls", ())
+            ),
+        )
+    ]
+    return "".join(parts)

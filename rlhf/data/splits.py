@@ -1,178 +1,268 @@
 """A recipe's training, validation and held-out rows."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 
-from rlhf.data.reading import RowCounts, records, usable_examples, usable_pairs, usable_prompts
+from rlhf.data.feedback import Tally, annotator_agreement
+from rlhf.data.reading import (
+    Group,
+    RowCounts,
+    example_groups,
+    pair_groups,
+    paired,
+    prompt_groups,
+    prompt_key,
+    rated_by,
+    rated_groups,
+    records,
+    stable_hash,
+)
+from rlhf.data.reading import Row as Row
 from rlhf.data.record import Record
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, written_text
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.errors import UserError
-from rlhf.recipe.data import DataSettings, PairDataSettings
+from rlhf.recipe.data import DataSettings, PairDataSettings, SftDataSettings
 from rlhf.terminal import note
 
-Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
-Usable = Callable[[Record, RowCounts], list[Row]]
+Reader = Callable[[Iterator[Record], RowCounts, str | None], Iterable[Group[Row]]]
+"""From records, their counts and `data.split_by`, to the usable rows."""
 
 # Below these, setting rows aside would cost more than it could tell.
 MIN_ROWS_TO_HOLD_OUT = 50
-MIN_PAIRS_TO_VALIDATE = 300
-VALIDATION_PAIRS = (50, 2000)
+MIN_ROWS_TO_VALIDATE = 300
+VALIDATION_ROWS = (50, 2000)
 
 
 @dataclass(frozen=True)
 class Splits(Generic[Row]):
+    """The rows of a run, by what they are for."""
+
     train: list[Row]
     eval: list[Row]
     """They report the score, and do nothing else."""
     held_out: bool
-    """False when there were too few rows, and `eval` repeats training rows."""
+    """False when `eval` repeats training rows, because there are no others."""
     validation: list[Row] = field(default_factory=list)
     """They pick and calibrate the model."""
-    overlap: int = 0
-    """Rows of `eval` whose prompt or, without one, whose completion is also among the other rows."""
+    overlapping: frozenset[str] = frozenset()
+    """Where the rows of `eval` are whose prompt or, without one, whose completion is in another split."""
+    agreement: dict[str, float | None] = field(default_factory=dict)
+    """Figures on how well the annotators agree, if rows have several votes."""
+
+    @property
+    def overlap(self) -> int:
+        return sum(row.where in self.overlapping for row in self.eval)
 
 
 def read_prompts(settings: DataSettings) -> Splits[PromptRow]:
-    return _without_validation(settings, usable_prompts)
+    return _finish(settings, *_hold_out(settings, prompt_groups))
 
 
 def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
     """The same, where `eval` alone may be given."""
     if settings.train is not None or settings.eval is None:
         return read_prompts(settings)
-    held = _read(records(settings.eval, settings, settings.eval_split, EVAL_SPLITS), usable_prompts)[0]
-    return _finish(settings, [], [], held)
+    found = records(settings.eval, settings, settings.eval_split, EVAL_SPLITS)
+    return _finish(settings, [], _read(found, prompt_groups))
 
 
 def read_examples(settings: DataSettings) -> Splits[CompletionRow]:
-    return _without_validation(settings, usable_examples)
+    min_rating = settings.min_rating if isinstance(settings, SftDataSettings) else None
+    return _finish(settings, *_hold_out(settings, partial(example_groups, min_rating=min_rating)))
 
 
 def read_decided_pairs(settings: DataSettings) -> Splits[Pair]:
-    """Without ties, and with none set aside for validation."""
-    return _without_validation(settings, partial(usable_pairs, keep_ties=False))
+    """For DPO: without ties, and with none set aside for validation. Thumbs and ratings become pairs."""
+
+    def reader(found: Iterator[Record], counts: RowCounts, split_by: str | None) -> Iterable[Group[Pair]]:
+        column, found = rated_by(found)
+        if column is None:
+            return pair_groups(found, counts, split_by)
+        return paired(rated_groups(found, counts, split_by, column=column), counts)
+
+    return _finish(settings, *_hold_out(settings, reader))
 
 
-def read_pairs(settings: PairDataSettings) -> Splits[Pair]:
-    usable = partial(usable_pairs, keep_ties=settings.ties == "soft")
-    train, lots, held = _hold_out(settings, usable)
+def read_pairs(settings: PairDataSettings) -> Splits[Any]:
+    """For a reward model: pairs or, from thumbs or ratings, completions that each have a `rating`."""
+    tallies: Counter[Tally] = Counter()
+    kinds: set[str] = set()
+
+    def reader(found: Iterator[Record], counts: RowCounts, split_by: str | None) -> Iterable[Group[Any]]:
+        column, found = rated_by(found)
+        kinds.add("pairs" if column is None else "ratings" if column == "rating" else "thumbs")
+        if len(kinds) > 1:
+            raise UserError(f"The data mix {' and '.join(sorted(kinds))}. All splits must be of one kind.")
+        counts.tallies = tallies
+        if column is None:
+            return pair_groups(found, counts, split_by, settings.ties == "soft")
+        return rated_groups(found, counts, split_by, column=column)
+
+    train, held = _hold_out(settings, reader)
     if settings.validation is not None:
-        validation = _read(records(settings.validation, settings, None, EVAL_SPLITS), usable)[0]
-        _report_overlap(validation, "validation", train)
+        validation = _read(records(settings.validation, settings, None, EVAL_SPLITS), reader)
+        _overlapping(validation, "validation", train)
     else:
-        train, validation = _parted(train, _for_validation(lots, settings.validation_share))
-    return _finish(settings, train, _decided(validation, "validation"), _decided(held, "held-out"))
+        train, validation = _partition(train, _for_validation(train, settings.validation_share))
+    if kinds != {"pairs"} and len({row.rating for row in _rows(train)}) == 1:
+        raise UserError(f"All the training rows' {kinds.pop()} are the same, so there is nothing to learn.")
+    splits = _finish(settings, train, _decided(held, "held-out"), _decided(validation, "validation"))
+    splits.agreement.update(annotator_agreement(tallies))
+    return splits
 
 
-def _without_validation(settings: DataSettings, usable: Usable[Row]) -> Splits[Row]:
-    train, _, held = _hold_out(settings, usable)
-    return _finish(settings, train, [], held)
-
-
-def _read(
-    found: Iterator[Record], usable: Usable[Row], split_by: str | None = None
-) -> tuple[list[Row], np.ndarray]:
-    """The usable rows, and the lot of each."""
-    rows: list[Row] = []
-    lots, counts = [], RowCounts()
-    for record in found:
-        if own := usable(record, counts):
-            # A ranking's pairs share their completions, so they stay together.
-            lots += [_lot(_split_key(record, own[0], split_by))] * len(own)
-            rows += own
+def _read(found: Iterator[Record], reader: Reader[Row], split_by: str | None = None) -> list[Group[Row]]:
+    groups = list(reader(found, counts := RowCounts(), split_by))
     counts.report()
-    return rows, np.array(lots)
+    return groups
 
 
-def _hold_out(settings: DataSettings, usable: Usable[Row]) -> tuple[list[Row], np.ndarray, list[Row]]:
-    """The rows that are not held out, their lots, and the rows that are."""
+def _rows(groups: Iterable[Group[Row]]) -> list[Row]:
+    return [row for group in groups for row in group.rows]
+
+
+def _hold_out(settings: DataSettings, reader: Reader[Row]) -> tuple[list[Group[Row]], list[Group[Row]]]:
+    """The groups that are not held out, and those that are."""
     if settings.train is None:
         raise UserError("The recipe has no data. Give it with --data.train=FILE.")
-    rows, lots = _read(records(settings.train, settings, settings.train_split), usable, settings.split_by)
+    groups = _read(records(settings.train, settings, settings.train_split), reader, settings.split_by)
     if settings.eval is not None or settings.eval_split is not None:
         held = records(settings.eval or settings.train, settings, settings.eval_split, EVAL_SPLITS)
-        return rows, lots, _read(held, usable)[0]
-    is_held = lots < settings.held_out
-    if settings.held_out > 0 and not is_held.any():  # With few groups, none may fall below the share.
-        is_held = lots == lots.min()
-    if len(rows) < MIN_ROWS_TO_HOLD_OUT or is_held.all():
-        return rows, lots, []
-    train, held_rows = _parted(rows, is_held)
-    return train, lots[~is_held], held_rows
+        return groups, _read(held, reader)
+    hashes = np.array([group.split_hash for group in groups])
+    is_held = hashes < settings.held_out
+    if settings.held_out > 0 and not is_held.any():  # With few prompts, none may fall below the share.
+        is_held = hashes == hashes.min()
+    if len(_rows(groups)) < MIN_ROWS_TO_HOLD_OUT or is_held.all():
+        return groups, []
+    return _partition(groups, is_held)
 
 
-def _for_validation(lots: np.ndarray, share: float) -> np.ndarray:
-    """[pairs] Whole groups from the top of the range of lots, the other end from the held-out ones."""
-    if share == 0 or len(lots) < MIN_PAIRS_TO_VALIDATE:
-        return np.zeros(len(lots), bool)
-    wanted = int(np.clip(share * len(lots), *VALIDATION_PAIRS))
-    chosen = lots >= np.sort(lots)[-wanted]
-    return chosen & (chosen.mean() <= max(0.5, share + 0.1))
+def _for_validation(groups: list[Group[Row]], share: float) -> np.ndarray:
+    """[groups] Whole prompts with the highest hashes, since the lowest are held out."""
+    hashes = np.array([group.split_hash for group in groups])
+    by_row = np.sort(np.repeat(hashes, [len(group.rows) for group in groups]))
+    if share == 0 or len(by_row) < MIN_ROWS_TO_VALIDATE:
+        return np.zeros(len(groups), bool)
+    lowest = by_row[-int(np.clip(share * len(by_row), *VALIDATION_ROWS))]
+    return (hashes >= lowest) & ((by_row >= lowest).mean() <= max(0.5, share + 0.1))
 
 
-def _decided(pairs: list[Pair], name: str) -> list[Pair]:
+def _partition(groups: list[Group[Row]], marked: np.ndarray) -> tuple[list[Group[Row]], list[Group[Row]]]:
+    """The groups that are not marked, and those that are."""
+    return [groups[at] for at in np.flatnonzero(~marked)], [groups[at] for at in np.flatnonzero(marked)]
+
+
+def _keep(groups: list[Group[Row]], is_kept: Callable[[Row], bool]) -> list[Group[Row]]:
+    kept = (group._replace(rows=list(filter(is_kept, group.rows))) for group in groups)
+    return [group for group in kept if group.rows]
+
+
+def _is_decided(row: PromptRow | Pair | CompletionRow) -> bool:
+    return not (isinstance(row, Pair) and row.tie)
+
+
+def _decided(groups: list[Group[Row]], name: str) -> list[Group[Row]]:
     counts = RowCounts(f"{name} pairs")
-    for pair in counts.each(pairs, "Reading"):
-        if pair.tie:
-            counts.drop("are ties, which have no right answer to test", pair.where)
+    for row in counts.each(_rows(groups), "Reading"):
+        if not _is_decided(row):
+            counts.drop("are ties, which have no right answer to test", row.where)
     counts.report()
-    return [pair for pair in pairs if not pair.tie]
+    return _keep(groups, _is_decided)
 
 
-def _finish(settings: DataSettings, train: list[Row], validation: list[Row], held: list[Row]) -> Splits[Row]:
+def _finish(
+    settings: DataSettings,
+    train: list[Group[Row]],
+    held: list[Group[Row]],
+    validation: list[Group[Row]] | None = None,
+) -> Splits[Row]:
+    others = train + (validation or [])
+    splits = partial(Splits, _rows(train), validation=_rows(validation or []))
     if not held:
         note("No rows are held out, so evaluation repeats training rows. Give others with data.eval.")
-        decided = [row for row in train if not (isinstance(row, Pair) and row.tie)] or train
-        return Splits(train, decided[: settings.max_eval_rows], False, validation)
-    if len(held) > settings.max_eval_rows:
+        return splits(_rows(_sample(_keep(train, _is_decided) or train, settings.max_eval_rows)), False)
+    if not (unseen := _not_trained_on(held, others)):
         note(
-            f"Using the first {settings.max_eval_rows:,} of {len(held):,} held-out rows (data.max_eval_rows)."
+            "All the evaluation rows are training rows too, so none are held out. Give others with data.eval."
         )
-        held = held[: settings.max_eval_rows]
-    overlap = _report_overlap(held, "held-out", chain(train, validation))
-    return Splits(train, held, True, validation, overlap)
+        return splits(_rows(_sample(held, settings.max_eval_rows)), False)
+    if (count := len(_rows(unseen))) > settings.max_eval_rows:
+        note(f"Using a sample of {settings.max_eval_rows:,} of {count:,} held-out rows (data.max_eval_rows).")
+    sample = _sample(unseen, settings.max_eval_rows)
+    return splits(_rows(sample), True, overlapping=_overlapping(sample, "held-out", others))
 
 
-def _report_overlap(rows: list[Row], name: str, others: Iterable[Row]) -> int:
-    marks = {mark for row in rows for mark in _marks(row)}
-    met = {mark for row in others for mark in _marks(row) if mark in marks}
-    if overlap := [row for row in rows if not met.isdisjoint(_marks(row))]:
+def _sample(groups: list[Group[Row]], size: int) -> list[Group[Row]]:
+    """A uniform sample of rows, in their order. It goes by hashes of prompts, so stages share it."""
+    rows = _rows(groups)
+    if len(rows) <= size:
+        return groups
+    keys: list[float] = []
+    seen: Counter[float] = Counter()
+    for group in groups:
+        prompt = stable_hash(prompt_key(group.rows[0]))
+        keys += [stable_hash([prompt, seen[prompt] + index]) for index in range(len(group.rows))]
+        seen[prompt] += len(group.rows)
+    picked = {id(rows[index]) for index in np.argsort(keys)[:size]}
+    return _keep(groups, lambda row: id(row) in picked)
+
+
+def _not_trained_on(held: list[Group[Row]], others: list[Group[Row]]) -> list[Group[Row]]:
+    """Without the rows that `others` repeat: the same prompt, with the same completions if it has any."""
+    met = {key for group in others for key in _row_keys(group)}
+    repeats = [
+        row for group in held for row, key in zip(group.rows, _row_keys(group), strict=True) if key in met
+    ]
+    if 0 < len(repeats) < (count := len(_rows(held))):
         note(
-            f"{len(overlap):,} of {len(rows):,} {name} rows overlap with training: their prompt or, without "
-            f"one, a completion is there too. That flatters the model. The first is {overlap[0].where}."
+            f"Left out {len(repeats):,} of {count:,} evaluation rows that are training rows too. "
+            f"The first is {repeats[0].where}."
         )
-    return len(overlap)
+    repeated = set(map(id, repeats))
+    return _keep(held, lambda row: id(row) not in repeated)
 
 
-def _marks(row: PromptRow | Pair | CompletionRow) -> Iterator[tuple[str, ...]]:
-    for text in row.completions if not (isinstance(row, PromptRow) or row.prompt) else [row.prompt]:
-        yield tuple(turn["content"] for turn in as_messages(text))
+def _row_keys(group: Group[Row]) -> Iterator[tuple[int, Hashable]]:
+    for row, prompt in zip(group.rows, _prompt_hashes(group), strict=True):
+        yield prompt, None if isinstance(row, PromptRow) else frozenset(map(written_text, row.completions))
 
 
-def _split_key(record: Record, row: PromptRow | Pair | CompletionRow, column: str | None) -> Any:
-    """The prompt or, without one, the completions."""
-    if column is not None:
-        return str(record.named(column, "data.split_by"))
-    return row.completions if not (isinstance(row, PromptRow) or row.prompt) else as_messages(row.prompt)
+def _prompt_hashes(group: Group[Row]) -> list[int]:
+    """For each row. A dialogue's turns are hashed once, however many rows share them."""
+    first = group.rows[0]
+    prefixes = [hash(repr(first.template_kwargs))]
+    for turn in as_messages(first.context if isinstance(first, CompletionRow) else first.prompt):
+        prefixes.append(hash((prefixes[-1], written_text([turn]))))
+    return [prefixes[getattr(row, "context_turns", None) or -1] for row in group.rows]
 
 
-def _lot(key: Any) -> float:
-    """A number in [0, 1) that depends on `key` alone, so that every stage holds out the same rows."""
-    digest = hashlib.sha256(_CANONICAL.encode(key).encode()).digest()
-    return int.from_bytes(digest[:6]) / 2**48
+def _overlapping(groups: list[Group[Row]], name: str, others: list[Group[Row]]) -> frozenset[str]:
+    met = {mark for group in others for marks in _marks(group) for mark in marks}
+    found = [
+        row.where
+        for group in groups
+        for row, marks in zip(group.rows, _marks(group), strict=True)
+        if not met.isdisjoint(marks)
+    ]
+    if found:
+        note(
+            f"{len(found):,} of {len(_rows(groups)):,} {name} rows overlap with training: their prompt or, "
+            f"without one, a completion is there too. That flatters the model. The first is {found[0]}."
+        )
+    return frozenset(found)
 
 
-def _parted(rows: list[Row], marked: np.ndarray) -> tuple[list[Row], list[Row]]:
-    """The rows that are not marked, and those that are."""
-    return [rows[at] for at in np.flatnonzero(~marked)], [rows[at] for at in np.flatnonzero(marked)]
-
-
-_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
+def _marks(group: Group[Row]) -> Iterator[list[Hashable]]:
+    """For each row, its prompt or, without one, its completions."""
+    has_prompt = bool(group.rows[0].prompt)
+    for row, prompt in zip(group.rows, _prompt_hashes(group), strict=True):
+        yield (
+            [prompt] if has_prompt or isinstance(row, PromptRow) else list(map(written_text, row.completions))
+        )

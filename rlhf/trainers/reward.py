@@ -114,7 +114,10 @@ class RewardTrainer(LanguageTrainer):
     def _loss(self, scores: Tensor, pairs: Sequence[Pair]) -> Tensor:
         """[pairs, 2] → [pairs]"""
         settings, (chosen, rejected) = self.recipe.loss, scores.T
-        margins = scores.new_tensor([settings.margin_scale * pair.margin for pair in pairs])
+        scale: float | None = settings.margin_scale
+        margins = scores.new_tensor(
+            [pair.margin if scale is None else scale * (pair.margin + pair.score_gap) for pair in pairs]
+        )
         targets = scores.new_tensor([0.5 if pair.tie else 1 - settings.label_smoothing for pair in pairs])
         return (
             preference_loss(chosen - rejected - margins, targets)

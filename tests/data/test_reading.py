@@ -167,7 +167,8 @@ def test_margins_ties_and_rankings_are_all_accounted_for(tmp_path, shown):
     ]
     pairs, report = shown(write_rows(tmp_path / "a.jsonl", rows))
     found = [(pair["chosen"], pair["rejected"], pair.get("margin")) for pair in pairs]
-    assert found == [("a", "b", 0.5), ("a", "b", 2), ("a", "", None), ("a", "c", None), ("a", "b", None)]
+    assert found == [("a", "b", 0.5), ("a", "b", None), ("a", "", None), ("a", "c", None), ("a", "b", None)]
+    assert pairs[1]["score_gap"] == 2
     for count in (
         "5 of 8 pairs are usable",
         "2 of 8 pairs that are ties",
@@ -215,13 +216,14 @@ def test_a_row_past_the_limit_is_refused(tmp_path, name):
         ("a.csv", table(",").encode("utf-16"), "not UTF-8.*CSV UTF-8.*data.encoding"),
         ("a.csv", b"c\0h\0o\0", "not UTF-8"),
         ("a.parquet", b"PAR1", "Cannot read"),
-        ("a.csv", b'chosen,rejected,margin\na,b,"1,250"', "line 2: `margin` must be a number"),
+        ("a.csv", b'chosen,rejected,margin\na,b,"1,250"', "row 2: `margin` must be a number"),
         ("a.csv", b"response_a,response_b,winner\na,b,1", "`winner` must be model_a"),
         ("a.jsonl", b'{"chosen": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
         ("a.csv", b"ask,good,bad\nq,a,b\n", r"ask, good, bad\. data\.columns"),
-        ("a.csv", b"chosen,rejected\na,b\nYes, I do,no\n", "line 3: 3 cells under 2 headings"),
-        ("a.csv", b'chosen,rejected\n"a,b\nc,d\n', "line 2: not valid CSV"),
-        ("a.xlsx", b"", r"must be a \.jsonl.*CSV UTF-8"),
+        ("a.csv", b"chosen,rejected\na,b\nYes, I do,no\n", "row 3: 3 cells under 2 headings"),
+        ("a.csv", b'chosen,rejected\n"a,b\nc,d\n', "row 2: not valid CSV"),
+        ("a.xlsx", b"", "as a workbook.*CSV UTF-8"),
+        ("a.ods", b"", r"must be a \.jsonl.*CSV UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
@@ -267,7 +269,7 @@ def test_prompt_layouts(cells, prompt):
 def test_beside_a_prompt_completions_and_votes_are_just_columns():
     others = {"response_a": "x", "ranked": True, "rejected": False, "Margin": "slight"}
     row = prompt_row(Record({"prompt": "q"} | others, "here", {}))
-    assert (row.prompt, row.columns) == ("q", others)
+    assert (row.prompt, row.columns) == ("q", others | {"margin": "slight"})
 
 
 def test_a_string_prompt_is_remembered_as_one():

@@ -45,9 +45,10 @@ def test_overlap_and_unused_held_out_rows_are_reported(tmp_path, capsys):
         "train": write_rows(tmp_path / "a.jsonl", train),
         "eval": write_rows(tmp_path / "b.jsonl", held * 2),
     }
-    assert read_pairs(PairDataSettings(**files, max_eval_rows=3)).overlap == 2
+    assert read_pairs(PairDataSettings(**files)).overlap == 4
+    read_pairs(PairDataSettings(**files, max_eval_rows=3))
     report = capsys.readouterr().err
-    assert "first 3 of 6 held-out rows" in report and "2 of 3 held-out rows overlap" in report
+    assert "sample of 3 of 6 held-out rows" in report and "4 of 6 held-out rows overlap" in report
 
 
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 3))

@@ -161,7 +161,7 @@ def test_pairs_that_cannot_be_learned_from_are_left_out_and_counted(reward_recip
     rows = [{"prompt": "Q", "chosen": "a" * size, "rejected": "a" * size + "b"} for size in (1, 2, 60)]
     rows.append({"prompt": "Q", "chosen": "same", "rejected": "same"})
     data = {"data.train": tiny.write_rows(tmp_path / "long.jsonl", rows), "data.max_tokens": 40}
-    assert len(rlhf.trainer(reward_recipe, data).train_pairs) == 2
+    assert len(rlhf.trainer(reward_recipe, data).dataset.train) == 2
     report = capsys.readouterr().err
     assert "1 of 4 rows that have identical sides" in report
     assert "1 of 3 training rows that do not fit 40 tokens" in report and "long.jsonl, line 3" in report
