@@ -72,6 +72,11 @@ class Pair:
         return [self.chosen, self.rejected]
 
 
+def feedback_kind(row: Pair | CompletionRow) -> str:
+    """What a reward model's row is one of: pairs, thumbs or ratings."""
+    return "pairs" if isinstance(row, Pair) else "thumbs" if isinstance(row.rating, bool) else "ratings"
+
+
 def as_messages(text: str | list[Message], role: str = "user") -> list[Message]:
     """A string is one turn."""
     return [{"role": role, "content": text}] if isinstance(text, str) else text

@@ -24,7 +24,7 @@ from rlhf.data.reading import (
 )
 from rlhf.data.reading import Row as Row
 from rlhf.data.record import Record
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, written_text
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, feedback_kind, written_text
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings, PairDataSettings, SftDataSettings
@@ -64,12 +64,13 @@ def read_prompts(settings: DataSettings) -> Splits[PromptRow]:
     return _finish(settings, *_hold_out(settings, prompt_groups))
 
 
-def read_held_out_prompts(settings: DataSettings) -> Splits[PromptRow]:
-    """The same, where `eval` alone may be given."""
-    if settings.train is not None or settings.eval is None:
+def read_held_out_prompts(
+    settings: DataSettings, trained: list[PromptRow] | None = None
+) -> Splits[PromptRow]:
+    """The same, where `eval` alone may be given. `trained` is what a finished run really trained on."""
+    if trained is None and settings.train is not None:
         return read_prompts(settings)
-    found = records(settings.eval, settings, settings.eval_split, EVAL_SPLITS)
-    return _finish(settings, [], _read(found, prompt_groups))
+    return _finish(settings, _singly(trained or []), _evaluated(settings, prompt_groups))
 
 
 def read_examples(settings: DataSettings) -> Splits[CompletionRow]:
@@ -89,10 +90,13 @@ def read_decided_pairs(settings: DataSettings) -> Splits[Pair]:
     return _finish(settings, *_hold_out(settings, reader))
 
 
-def read_pairs(settings: PairDataSettings) -> Splits[Any]:
-    """For a reward model: pairs or, from thumbs or ratings, completions that each have a `rating`."""
+def read_pairs(settings: PairDataSettings, trained: Splits[Any] | None = None) -> Splits[Any]:
+    """For a reward model: pairs or, from thumbs or ratings, completions that each have a `rating`.
+
+    With `trained`, the splits of a finished run, only the rows to evaluate it on are read.
+    """
     tallies: Counter[Tally] = Counter()
-    kinds: set[str] = set()
+    kinds: set[str] = set() if trained is None else {feedback_kind(trained.train[0])}
 
     def reader(found: Iterator[Record], counts: RowCounts, split_by: str | None) -> Iterable[Group[Any]]:
         column, found = rated_by(found)
@@ -104,11 +108,18 @@ def read_pairs(settings: PairDataSettings) -> Splits[Any]:
             return pair_groups(found, counts, split_by, settings.ties == "soft")
         return rated_groups(found, counts, split_by, column=column)
 
-    train, held = _hold_out(settings, reader)
-    if settings.validation is not None:
+    if trained is not None:
+        train, validation, held = (
+            _singly(trained.train),
+            _singly(trained.validation),
+            _evaluated(settings, reader),
+        )
+    elif settings.validation is not None:
+        train, held = _hold_out(settings, reader)
         validation = _read(records(settings.validation, settings, None, EVAL_SPLITS), reader)
         _overlapping(validation, "validation", train)
     else:
+        train, held = _hold_out(settings, reader)
         train, validation = _partition(train, _for_validation(train, settings.validation_share))
     if kinds != {"pairs"} and len({row.rating for row in _rows(train)}) == 1:
         raise UserError(f"All the training rows' {kinds.pop()} are the same, so there is nothing to learn.")
@@ -142,6 +153,18 @@ def _hold_out(settings: DataSettings, reader: Reader[Row]) -> tuple[list[Group[R
     if len(_rows(groups)) < MIN_ROWS_TO_HOLD_OUT or is_held.all():
         return groups, []
     return _partition(groups, is_held)
+
+
+def _evaluated(settings: DataSettings, reader: Reader[Row]) -> list[Group[Row]]:
+    """The groups to evaluate on, whether or not they turn out to be held out."""
+    if settings.eval is not None:
+        return _read(records(settings.eval, settings, settings.eval_split, EVAL_SPLITS), reader)
+    rest, held = _hold_out(settings, reader)
+    return held or rest
+
+
+def _singly(rows: list[Row]) -> list[Group[Row]]:
+    return [Group([row], 0.0) for row in rows]
 
 
 def _for_validation(groups: list[Group[Row]], share: float) -> np.ndarray:

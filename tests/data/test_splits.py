@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.data.cursor import DataCursor, grouped_batches
-from rlhf.data.splits import read_pairs, read_prompts
+from rlhf.data.splits import read_held_out_prompts, read_pairs, read_prompts
 from rlhf.recipe.data import DataSettings, PairDataSettings
 from tests.tiny import write_rows
 
@@ -76,3 +76,28 @@ def test_a_group_that_fits_a_batch_is_never_split_and_each_epoch_is_whole(sizes,
 def test_with_few_topics_one_is_still_held_out(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", ROWS)
     assert len(read_pairs(PairDataSettings(train=path, split_by="topic", held_out=1e-9)).eval) == 30
+
+
+def test_rows_that_were_trained_on_are_never_called_held_out(tmp_path):
+    train = write_rows(tmp_path / "a.jsonl", ROWS[:100])
+    for read, settings in ((read_prompts, DataSettings), (read_pairs, PairDataSettings)):
+        assert not read(settings(train=train, eval=train)).held_out
+        mixed = read(settings(train=train, eval=write_rows(tmp_path / "b.jsonl", ROWS[90:110])))
+        assert mixed.held_out and prompts_of(mixed.eval) == {f"q{n}" for n in range(100, 110)}
+
+
+def test_a_finished_run_is_evaluated_on_what_it_did_not_train_on(tmp_path):
+    train = write_rows(tmp_path / "a.jsonl", ROWS[:200])
+    prompts, pairs = read_prompts(DataSettings(train=train)), read_pairs(PairDataSettings(train=train))
+    for changed in ({"eval": train}, {"held_out": 0.5}):
+        assert read_held_out_prompts(DataSettings(train=train, **changed), prompts.train).eval == prompts.eval
+        assert read_pairs(PairDataSettings(train=train, **changed), pairs).eval == pairs.eval
+
+
+def test_evaluation_samples_the_whole_file_and_every_stage_takes_the_same_sample(tmp_path):
+    rows = [{"prompt": f"e{n}", "chosen": "a", "rejected": "b"} for n in range(400)]
+    keys = {"train": write_rows(tmp_path / "a.jsonl", ROWS[:5]), "max_eval_rows": 40}
+    pairs = read_pairs(PairDataSettings(eval=write_rows(tmp_path / "b.jsonl", rows), **keys)).eval
+    prompts = read_prompts(DataSettings(eval=write_rows(tmp_path / "c.jsonl", rows[::-1]), **keys)).eval
+    assert len(pairs) == 40 and prompts_of(pairs) == prompts_of(prompts)
+    assert min(Counter(int(pair.prompt[1:]) // 100 for pair in pairs)[quarter] for quarter in range(4)) >= 4
