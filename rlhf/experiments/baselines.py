@@ -84,7 +84,7 @@ def _quietly(name: str, measure: Callable[[], Any]) -> Any:
 def _best_of_n(recipe: PolicyRecipe, n: int) -> list[dict[str, Any]]:
     """From the starting model, on the evaluation prompts."""
     evaluation, _ = build_evaluation(EvalRecipe.model_validate(eval_keys(recipe) | {"samples": n}))
-    return best_of_n_curve(evaluation.sides()[1])
+    return best_of_n_curve(evaluation.measure()[1])
 
 
 class Noise(NamedTuple):

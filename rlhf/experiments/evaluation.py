@@ -50,7 +50,7 @@ def evaluate(
         "samples": wanted.samples,
         "held_out": held_out,
     }
-    result |= summarise(*evaluation.sides(), wanted.passing)
+    result |= summarise(*evaluation.measure(), wanted.passing)
     keys = wanted.model_dump(mode="json", exclude_defaults=True, exclude={"model", "against"})
     result["keys"] = dotted(shareable(keys))
     if "against" in changes:

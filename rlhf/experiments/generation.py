@@ -55,16 +55,14 @@ class Generator:
             part, actions = tokens[rows], [len(episodes[row].log_probs) for row in rows.tolist()]
             old, features = OldPolicy(head, other.model(part)[1], "new-old"), self.model(part)[1]
             kl = token_statistics(self.model.head, features, part.actions(features.device), old=old).kl.cpu()
-            sums[rows.cpu()] = torch.stack([own.sum() for own in kl.split(actions)])
+            sums[rows.cpu()] = torch.stack([row.sum() for row in kl.split(actions)])
         return sums.tolist()
 
 
 def generate(name: str, recipe: EvalRecipe, prompts: list[str]) -> list[Sample]:
     """One completion for each prompt. Models that are given the same recipe use the same random numbers."""
-    renderer, new_tokens = (
-        Renderer(load_tokenizer(recipe.model), recipe.chat),
-        recipe.generation.max_new_tokens,
-    )
+    renderer = Renderer(load_tokenizer(recipe.model), recipe.chat)
+    new_tokens = recipe.generation.max_new_tokens
     context = context_length(load_config(name), renderer.tokenizer)
     fitted = [renderer.prompt(prompt, context - new_tokens) for prompt in prompts]
     tokenized = [
@@ -80,14 +78,16 @@ def generate(name: str, recipe: EvalRecipe, prompts: list[str]) -> list[Sample]:
 
 
 class Evaluation:
+    """Samples and scores a model, and the one that it is compared with, on the same prompts."""
+
     def __init__(
         self, recipe: EvalRecipe, rows: list[PromptRow], functions: dict[str, dict[int, RewardFunction]]
     ) -> None:
         """`functions` are those among each of the recipe's scorers."""
         self.recipe, renderer = recipe, Renderer(load_tokenizer(recipe.model), recipe.chat)
-        if recipe.against and _vocabulary(recipe.against) != _vocabulary(recipe.model):
+        if recipe.against and not _share_a_vocabulary(recipe.model, recipe.against, renderer):
             raise UserError(
-                f"{recipe.against} has another vocabulary than {recipe.model}, so it is not its start."
+                f"{recipe.against} has another vocabulary than {recipe.model}, so they cannot be compared."
             )
         self.prompts = Prompts(rows, "evaluation", renderer, recipe, reward_renderers(recipe.scorer_models))
         longest = self.prompts.longest + recipe.generation.max_new_tokens
@@ -98,21 +98,21 @@ class Evaluation:
             for name, parts in recipe.scorers.items()
         }
 
-    def sides(self) -> tuple[Measurements | None, Measurements]:
-        """Before and after, from the same random numbers."""
-        before = self._side(self._start, "the starting model") if self._start else None
-        return before, self._side(self._tuned, "the model")
+    def measure(self) -> tuple[Measurements | None, Measurements]:
+        """The starting model and the tuned one, from the same random numbers."""
+        before = self._measure_model(self._start, "the starting model") if self._start else None
+        return before, self._measure_model(self._tuned, "the model")
 
-    def _side(self, generator: Generator, name: str) -> Measurements:
+    def _measure_model(self, generator: Generator, name: str) -> Measurements:
         samples, count = self.recipe.samples, len(self.prompts)
-        columns, at_once = defaultdict[str, list[Any]](list), max(MAX_DECODE_ROWS // samples, 1)
-        for first in counting(range(0, count, at_once), f"Batches from {name}"):
-            batch = [self.prompts[row] for row in range(count)[first : first + at_once]]
-            for key, values in self._measure(generator, batch, first * samples).items():
+        columns, batch_size = defaultdict[str, list[Any]](list), max(MAX_DECODE_ROWS // samples, 1)
+        for first in counting(range(0, count, batch_size), f"Batches from {name}"):
+            batch = [self.prompts[row] for row in range(count)[first : first + batch_size]]
+            for key, values in self._measure_batch(generator, batch, first * samples).items():
                 columns[key] += values
         return {key: np.array(values, float).reshape(count, -1) for key, values in columns.items()}
 
-    def _measure(
+    def _measure_batch(
         self, generator: Generator, batch: list[TokenizedPrompt], first_index: int
     ) -> dict[str, list[Any]]:
         samples = self.recipe.samples
@@ -135,5 +135,7 @@ class Evaluation:
         }
 
 
-def _vocabulary(name: str) -> tuple[dict[str, int], int]:
-    return load_tokenizer(name).get_vocab(), load_config(name).get_text_config().vocab_size
+def _share_a_vocabulary(model: str, other: str, renderer: Renderer) -> bool:
+    """`renderer` holds `model`'s tokenizer."""
+    sizes = {load_config(name).get_text_config().vocab_size for name in (model, other)}
+    return len(sizes) == 1 and renderer.tokenizer.get_vocab() == load_tokenizer(other).get_vocab()
