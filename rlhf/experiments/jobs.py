@@ -1,24 +1,25 @@
 """Running recipes side by side, each in a process with its own cores or GPUs."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+
+import psutil
 
 from rlhf import pipeline
 from rlhf.errors import RunFailed, Stopped, UserError
-from rlhf.parallel.signals import handling_stops
+from rlhf.parallel.supervisor import Outcome, Supervisor, supervising
 from rlhf.recipe.loading import plain
 from rlhf.recipe.overrides import dotted
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 from rlhf.recipe.yaml_text import to_yaml
-from rlhf.terminal import note
+from rlhf.terminal import note, printable
 
 Slot = dict[str, str]
 """The environment variables that give a job its share of the machine."""
+IN_THIS_PROCESS: list[Slot] = [{}]
 
 # For the estimate of memory, before any data is tokenised.
 USUAL_TOKENS = 1024
@@ -30,22 +31,28 @@ def holds_objects(recipe: Recipe) -> bool:
 
 
 def run_all(recipes: Sequence[Recipe], slots: Sequence[Slot]) -> Iterator[tuple[Recipe, str | None]]:
-    """Each recipe as it ends, with why it failed. Ctrl-C and SIGTERM save the running ones, and stop."""
-    if any(map(holds_objects, recipes)):
+    """Each recipe as it ends, with why it failed. A stop signal saves the running ones, and stops."""
+    if slots == IN_THIS_PROCESS:
         yield from ((recipe, _run_here(recipe)) for recipe in recipes)
         return
-    pool = _Pool(slots)
-    with handling_stops(pool.stop), ThreadPoolExecutor(len(slots)) as threads:
-        waiting = {threads.submit(pool.run, recipe): recipe for recipe in recipes}
-        try:
-            for done in as_completed(waiting):
-                if not pool.signals:
-                    yield waiting[done], done.result()
-        finally:
-            threads.shutdown(cancel_futures=True)
-    if pool.signals:
+    waiting, free, taken = list(enumerate(recipes)), list(slots), {}
+    with supervising() as supervisor:
+        while supervisor.running or (waiting and not supervisor.signals):
+            if waiting and free and not supervisor.signals:
+                index, recipe = waiting.pop(0)
+                try:
+                    _start(supervisor, index, recipe, free[0])
+                    taken[index] = free.pop(0)
+                except OSError as error:
+                    yield recipe, str(error)
+            elif supervisor.running:
+                index, outcome = supervisor.wait()
+                free.append(taken.pop(index))
+                if not supervisor.signals:
+                    yield recipes[index], _failure(recipes[index], outcome)
+    if supervisor.signals:
         note("Stopped. The same command goes on from here.")
-        raise Stopped(pool.signals[0])
+        raise Stopped(supervisor.signals[0])
 
 
 def _run_here(recipe: Recipe) -> str | None:
@@ -56,61 +63,39 @@ def _run_here(recipe: Recipe) -> str | None:
     return None
 
 
-class _Pool:
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.signals: list[int] = []
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._free: SimpleQueue[Slot] = SimpleQueue()
-        for slot in slots:
-            self._free.put(slot)
-
-    def stop(self, signal: int) -> None:
-        self.signals.append(signal)
-        for process in list(self._running):
-            process.terminate()
-
-    def run(self, recipe: Recipe) -> str | None:
-        slot = self._free.get()
-        try:
-            return None if self.signals else self._in_own_process(recipe, slot)
-        except OSError as error:
-            return str(error)
-        finally:
-            self._free.put(slot)
-
-    def _in_own_process(self, recipe: Recipe, slot: Slot) -> str | None:
-        """Its recipe and its log lie beside its folder."""
-        given, log = (Path(f"{recipe.output}.{kind}") for kind in ("yaml", "log"))
-        given.parent.mkdir(parents=True, exist_ok=True)
-        given.write_text(to_yaml(recipe.model_dump(mode="json", exclude_unset=True)), "utf-8")
-        command = [sys.executable, "-m", "rlhf.experiments.worker", "train", str(given)]
-        environment = os.environ | slot | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"}
-        with (
-            log.open("wb") as output,
-            subprocess.Popen(
-                command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output
-            ) as process,
-        ):
-            self._running.add(process)
-            if self.signals:
-                process.terminate()
-            status = process.wait()
-            self._running.remove(process)
-        return _cause(status, log.read_text("utf-8", "replace")) if status else None
+def _start(supervisor: Supervisor, index: int, recipe: Recipe, slot: Slot) -> None:
+    """Its recipe and its log lie beside its folder."""
+    given = Path(f"{recipe.output}.yaml")
+    given.parent.mkdir(parents=True, exist_ok=True)
+    given.write_text(to_yaml(recipe.model_dump(mode="json", exclude_unset=True)), "utf-8")
+    supervisor.start(index, partial(pipeline.train, str(given)), slot | {"PYTHONUTF8": "1"}, _log(recipe))
 
 
-def _cause(status: int, log: str) -> str:
-    if "\nerror: " in f"\n{log}":
-        return f"\n{log}".rpartition("\nerror: ")[2].strip()
-    if status < 0:
-        return f"It was killed by signal {-status}." + " The system does that when memory runs out." * (
-            status == -9
-        )
-    return f"It ended with status {status}, after: {log.strip().rpartition(chr(10))[2]}"
+def _log(recipe: Recipe) -> Path:
+    return Path(f"{recipe.output}.log")
+
+
+def _failure(recipe: Recipe, outcome: Outcome) -> str | None:
+    """For the report. The log gets the whole of it, with any traceback."""
+    if outcome.kind == "finished":
+        return None
+    cause, output = outcome.describe("It"), ""
+    with suppress(OSError), _log(recipe).open("a+", encoding="utf-8", errors="replace") as log:
+        log.seek(0)
+        output = log.read()
+        log.write(f"error: {printable(cause)}\n")
+    if outcome.kind == "exception":
+        return f"It failed with {outcome.message.splitlines()[-1]}"
+    if outcome.kind == "exited" and outcome.status > 0 and output.strip():
+        return f"{cause} Its last line was: {output.strip().splitlines()[-1]}"
+    return cause
 
 
 def plan_slots(recipes: Sequence[Recipe], runs: int, jobs: int | None) -> list[Slot]:
     """`recipes` has one of each kind of run. By default, as many as GPUs, or cores and memory, allow."""
+    if any(map(holds_objects, recipes)):
+        return IN_THIS_PROCESS
+
     import torch
 
     cores, each = torch.get_num_threads(), recipes[0].processes or 1
@@ -122,8 +107,8 @@ def plan_slots(recipes: Sequence[Recipe], runs: int, jobs: int | None) -> list[S
     jobs = max(min(jobs, runs), 1)
     slots = [{"OMP_NUM_THREADS": str(max(cores // (jobs * each), 1))} for _ in range(jobs)]
     for job, slot in enumerate(slots if gpus else []):
-        own = (gpus[(job * each + index) % len(gpus)] for index in range(each))
-        slot["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))
+        assigned = (gpus[(job * each + index) % len(gpus)] for index in range(each))
+        slot["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(assigned))
     return slots
 
 
@@ -133,8 +118,6 @@ def _visible_gpus(count: int) -> list[str]:
 
 
 def _fit_in_memory(recipes: Sequence[LanguageRecipe]) -> int:
-    import psutil
-
     need = 2**29
     if recipes:
         from rlhf.models.memory import MemoryEstimate

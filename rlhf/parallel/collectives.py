@@ -25,13 +25,13 @@ def wait_for_all() -> None:
 
 
 def own_shard(size: int) -> range:
-    """This process's places in a global batch. Shares are consecutive and differ by at most one."""
+    """This process's indices in a global batch. Shards are consecutive and differ by at most one."""
     index, count = process_index(), process_count()
     return range(size * index // count, size * (index + 1) // count)
 
 
 def balance_by_tokens(costs: Sequence[int]) -> range:
-    """The same, with shares of nearly equal cost. None is empty while there are enough places."""
+    """The same, with shards of nearly equal cost. None is empty while there are enough rows."""
     index, count = process_index(), process_count()
     if count == 1 or len(costs) <= count:
         return own_shard(len(costs))
@@ -43,7 +43,7 @@ def balance_by_tokens(costs: Sequence[int]) -> range:
 
 
 def all_reduce_sum(values: Tensor) -> Tensor:
-    """The sum of `values` (any shape) over its cells and over processes, as a scalar."""
+    """The sum of `values` (any shape) over its elements and over processes, as a scalar."""
     result = values.detach().sum(dtype=torch.float64)
     if process_count() > 1:
         dist.all_reduce(result)
@@ -54,13 +54,13 @@ def gather(items: list[T]) -> list[T]:
     """Every process's items, in the order of the processes."""
     if process_count() == 1:
         return items
-    shares: list[Any] = [None] * process_count()
-    dist.all_gather_object(shares, items)
-    return [item for share in shares for item in share]
+    shards: list[Any] = [None] * process_count()
+    dist.all_gather_object(shards, items)
+    return [item for shard in shards for item in shard]
 
 
 class Passes:
-    """For whole models, where a process need not keep in step with the others."""
+    """Runs the forward passes of unsharded models, where a process need not keep in step with the others."""
 
     sharded = False
 

@@ -1,4 +1,4 @@
-"""FSDP2: each process holds a share of the weights, their gradients and the optimizer's state.
+"""FSDP2: each process holds a shard of the weights, their gradients and the optimizer's state.
 
 `fully_shard` is called directly, since accelerate's plugin does nothing on a CPU.
 """
@@ -24,7 +24,7 @@ warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
 
 
 class ShardedPasses(Passes):
-    """A pass gathers one layer at a time, and a backward pass reduces it, so all make the same passes."""
+    """Runs the passes of sharded models. Each gathers a layer at a time, so all processes make as many."""
 
     sharded = True
 
@@ -77,10 +77,10 @@ class ShardedOptimizer(Optimizer):
         whole = gathered(parameter, torch.float32)
         return whole.cpu() if process_index() == 0 else torch.empty(0)
 
-    def as_whole(self, share: Tensor, parameter: Tensor) -> Tensor:
+    def as_whole(self, shard: Tensor, parameter: Tensor) -> Tensor:
         assert isinstance(parameter, DTensor)
-        # Unlike `from_local`, this leaves a share that is in main memory where it is.
-        return DTensor(share, parameter._spec, requires_grad=False)
+        # Unlike `from_local`, this leaves a shard that is in main memory where it is.
+        return DTensor(shard, parameter._spec, requires_grad=False)
 
     def _adopt(self, parameter: nn.Parameter, dtype: torch.dtype, device: torch.device | None) -> None:
         pass
@@ -92,7 +92,7 @@ class ShardedOptimizer(Optimizer):
         return _local_shard(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
 
     def _reduce(self, gradients: list[list[Tensor]]) -> list[float]:
-        by_process = gather([[norm([share for share in group if share.numel()]) for group in gradients]])
+        by_process = gather([[norm([shard for shard in group if shard.numel()]) for group in gradients]])
         return [math.hypot(*norms) for norms in zip(*by_process, strict=True)]
 
     def copy_from_masters(self) -> None:

@@ -1,19 +1,26 @@
-"""Joining the processes that a launcher has started. A mode that is not supported is refused."""
+"""A run's processes: starting them for `processes: N`, or joining those of torchrun or accelerate."""
 
 import os
+import pickle
 import re
+import signal
+import socket
+import tempfile
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
-from rlhf.errors import UserError
+from rlhf.errors import RunFailed, Stopped, UserError
+from rlhf.parallel.supervisor import refuse_unguarded_script, supervising
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 
 T = TypeVar("T")
 SECONDS_TO_AGREE = 65
 # One process may wait this long for another's reward function.
-PATIENCE = timedelta(minutes=30)
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # What `accelerate launch` puts in the environment: the supported values, and what others ask for.
 _SUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": ("false", "DeepSpeed"),
@@ -52,6 +59,8 @@ def launcher_asks_for_fsdp() -> bool:
 
 
 def check_launcher(recipe: Recipe) -> None:
+    """Refuse a launcher's mode that is not supported, or that the recipe contradicts."""
+    refuse_unguarded_script()
     for key, (supported, mode) in _SUPPORTED.items():
         if key in os.environ and not re.fullmatch(supported, _setting(key)):
             raise UserError(f"The accelerate config asks for {mode}, which rlhf does not support.")
@@ -71,6 +80,60 @@ def check_launcher(recipe: Recipe) -> None:
         raise UserError("The accelerate config asks for bf16, and the recipe for fp32.")
 
 
+def launch(work: Callable[[], object], count: int) -> None:
+    """Run `work` in `count` new processes that form a group. The first to fail ends all, with its error."""
+    try:
+        pickle.dumps(work)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"With processes, a recipe's functions must be at the top level of a file: {error}"
+        ) from None
+    with tempfile.TemporaryDirectory() as folder, supervising() as supervisor:
+        for rank in range(count):
+            in_group = partial(_run_in_group, work, Path(folder, "store"), rank, count)
+            supervisor.start(rank, in_group, _rank_environment(rank, count), is_rank=True)
+        ended = []
+        while supervisor.running:
+            rank, outcome = supervisor.wait()
+            if outcome.kind in ("stopped", "peer_lost"):  # Another may still be saving, or know the cause.
+                ended.append((rank, outcome))
+            elif outcome.kind != "finished":
+                ended.insert(0, (rank, outcome))
+                break
+    if not ended:
+        return
+    rank, outcome = ended[0]
+    if outcome.kind not in ("user_error", "run_failed", "exception"):
+        if supervisor.signals:
+            raise Stopped(supervisor.signals[0])
+        if outcome.kind == "stopped" or outcome.status == 128 + signal.SIGINT:
+            raise Stopped(outcome.status - 128)
+    raise (UserError if outcome.kind == "user_error" else RunFailed)(outcome.describe(f"Process {rank}"))
+
+
+def _rank_environment(rank: int, count: int) -> dict[str, str]:
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    # They meet through a file and talk over loopback, so that no port is open to other machines.
+    interfaces = {
+        key: os.environ.get(key, name)
+        for _, name in socket.if_nameindex()
+        if name in ("lo", "lo0")
+        for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    }
+    return {key: str(value) for key, value in ranks.items()} | interfaces
+
+
+def _run_in_group(work: Callable[[], object], store: Path, rank: int, count: int) -> None:
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // count, 1))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    join(init_method=store.as_uri(), rank=rank, world_size=count)
+    work()
+    leave()
+
+
 def join(**options: Any) -> None:
     """`options` go to `init_process_group`. On GPUs, what is in main memory still goes through gloo."""
     if _setting("ACCELERATE_USE_CPU") in ("true", "1"):
@@ -85,18 +148,21 @@ def join(**options: Any) -> None:
         if on_gpus := torch.cuda.is_available():
             _prepare_gpus()
         PartialState(
-            not on_gpus, backend="cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=PATIENCE, **options
+            not on_gpus,
+            backend="cpu:gloo,cuda:nccl" if on_gpus else "gloo",
+            timeout=COLLECTIVE_TIMEOUT,
+            **options,
         )
 
 
-def agreed(look: Callable[[], T]) -> T:
+def agreed(read: Callable[[], T]) -> T:
     """What all processes see in the output folder. A network file system may need time to show it."""
     if launched_processes() == 1:
-        return look()
+        return read()
     from rlhf.parallel.collectives import gather
 
     for _ in range(SECONDS_TO_AGREE):
-        first, *others = gather([look()])
+        first, *others = gather([read()])
         if all(other == first for other in others):
             return first
         time.sleep(1)
