@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rlhf.experiments.evaluation import evaluate
     from rlhf.pipeline import train, trainer
     from rlhf.recipe.loading import load_recipe
-    from rlhf.reports.writing import report
+    from rlhf.reports.pages import report
     from rlhf.rewards.model import RewardModel
 
 __all__ = [
@@ -41,7 +41,7 @@ _HOMES = {
     "RewardModel": "rlhf.rewards.model",
     "compare": "rlhf.experiments.comparison",
     "evaluate": "rlhf.experiments.evaluation",
-    "report": "rlhf.reports.writing",
+    "report": "rlhf.reports.pages",
     "load_recipe": "rlhf.recipe.loading",
     "train": "rlhf.pipeline",
     "trainer": "rlhf.pipeline",

@@ -29,7 +29,7 @@ class SupervisedTrainer(LanguageTrainer):
 
     def __init__(self, recipe: SupervisedRecipe, rows: Splits[Any], reference: bool = False) -> None:
         super().__init__(recipe)
-        self.recipe, self.held_out = recipe, rows.held_out
+        self.recipe, self.held_out, self.overlap = recipe, rows.held_out, rows.overlap
         self.dataset = dataset = SupervisedDataset(recipe, rows)
         self.tokenizer, self.cursor, self.steps = dataset.renderer.tokenizer, dataset.cursor, dataset.steps
 
@@ -46,7 +46,7 @@ class SupervisedTrainer(LanguageTrainer):
     @torch.no_grad()
     def evaluate(self) -> Metrics:
         figures = self._measure(list(map(self.dataset.encode, self.dataset.eval)))
-        return figures | {"rows": len(self.dataset.eval), "held_out": self.held_out}
+        return figures | {"rows": len(self.dataset.eval), "held_out": self.held_out, "overlap": self.overlap}
 
     @abstractmethod
     def _loss_for(self, batch: Sequence[Example]) -> Loss:

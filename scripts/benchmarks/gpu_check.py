@@ -169,7 +169,7 @@ class Check:
 
     def items(self) -> dict[str, Callable[[], dict[str, Any]]]:
         items = {f"agreement {precision}": partial(self.agreement, precision) for precision in DTYPES}
-        items |= {"learning": partial(self.trainable), "resume": partial(self.resume)}
+        items |= {"learning": partial(self.learning), "resume": partial(self.resume)}
         for shape in ["tiny"] if self.tiny else ["0.5B", "1.5B"]:
             items[f"decoding {shape}"] = partial(self.decoding, shape)
             items |= {f"{job} {shape}": partial(self.speed, shape, job) for job in REQUIRED}

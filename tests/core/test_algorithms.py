@@ -71,7 +71,7 @@ def test_one_instance_sees_each_rollout_once(policy):
         ),
         (estimator(lambda r: Estimate(r.rewards), uses_critic=True), "must give returns"),
         (estimator(lambda r: Estimate(r.rewards / 0)), "NaN or infinite"),
-        (estimator(lambda r: r.rewards - r.values), r"does not set uses_critic.*test_own_parts.py, line"),
+        (estimator(lambda r: r.rewards - r.values), r"does not set uses_critic.*test_algorithms.py, line"),
         (estimator(None, decay=1), "unexpected keyword argument 'decay'"),
         (objective(lambda log_prob, advantages: -(log_prob * advantages).mean()), r"shape \(\)"),
         (objective(lambda log_prob, advantages: advantages), "no gradient"),
