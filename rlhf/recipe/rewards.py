@@ -18,6 +18,8 @@ AlarmKind = Literal["judge", "length", "repetition", "unfinished"]
 
 
 class RewardSettings(Settings):
+    """One part of the reward: a model, an ensemble of models, or a function."""
+
     model: str | None = None
     """A sequence classifier: a folder, a Hub id, or `stage:NAME`."""
     label: str | int | None = None
@@ -25,10 +27,10 @@ class RewardSettings(Settings):
     ensemble: list[str] | None = Field(None, min_length=2)
     """Several such models, as one reward."""
     combine: Literal["mean", "worst", "mean-less-spread"] = "mean"
-    """An ensemble's mean, its lowest score, or its mean less `spread_weight` standard deviations."""
+    """An ensemble's mean, its lowest score, or its mean minus `spread_weight` standard deviations."""
     spread_weight: float = Field(1.0, ge=0)
     """How much `mean-less-spread` charges for disagreement."""
-    function: str | Callable[..., Any] | None = None
+    function: str | Callable[..., Any] | None = Field(None, repr=False)  # A partial's repr shows its secrets.
     """`file.py:name` or `package.module:name`. From Python, also the function itself."""
     args: dict[str, Any] = Field(default_factory=dict)
     """More keyword arguments for the function."""
@@ -40,6 +42,8 @@ class RewardSettings(Settings):
     """When the function fails or times out, the run stops, or the row is left out and counted."""
     max_dropped: float = Field(0.1, ge=0, le=1)
     """With `drop`, the run stops once more than this share of the last 100 or so rows has failed."""
+    include_reasoning: bool = False
+    """Models and the ready functions score the whole completion, and not only what follows its reasoning."""
     weight: float = 1.0
     """The reward is the weighted sum of its parts."""
     name: str | None = None
@@ -69,6 +73,8 @@ class RewardSettings(Settings):
 
 
 class EvaluationSettings(Settings):
+    """How a policy is evaluated while it trains."""
+
     every: int | None = Field(None, ge=1)
     """Steps between evaluations on the held-out prompts. With a judge, the default is a tenth of the run."""
     judge: RewardSettings | None = None

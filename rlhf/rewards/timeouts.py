@@ -4,9 +4,12 @@ import asyncio
 import signal
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
+
+REPEAT_SECONDS = 1
 
 
 class _Overdue(BaseException):
@@ -22,18 +25,30 @@ def call_within(function: Callable[[], Any], seconds: float | None) -> Any:
     if seconds is None:
         return function()
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
-        return _wait(_on_own_thread(function), seconds)
+        return _wait(_in_thread(function), seconds)
+    caller, returned = threading.get_ident(), threading.Event()
 
     def interrupt(*_: Any) -> None:
-        raise _Overdue
+        if not returned.is_set():
+            raise _Overdue
+
+    def back_up_timer() -> None:
+        """A process has one timer, which a function cancels if it sets an alarm, as math-verify does."""
+        delay = seconds
+        while not returned.wait(delay + REPEAT_SECONDS / 10):
+            signal.pthread_kill(caller, signal.SIGALRM)
+            delay = REPEAT_SECONDS
 
     started, handler = time.monotonic(), signal.signal(signal.SIGALRM, interrupt)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+    (watchdog := threading.Thread(target=back_up_timer, daemon=True)).start()
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds, REPEAT_SECONDS)
     try:
         result = function()
     except _Overdue:
         raise _timed_out(seconds) from None
     finally:
+        returned.set()
+        watchdog.join()
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
     # It may have swallowed the interruption, and made up a result.
@@ -47,15 +62,25 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        threading.Thread(target=self._run, daemon=True).start()
 
-    def start(self, work: Coroutine[Any, Any, Any], seconds: float | None) -> Callable[[], Any]:
+    def start(self, function: Callable[[], Awaitable[Any]], seconds: float | None) -> Callable[[], Any]:
         """Returns the function that waits for the result, or raises TimeoutError."""
-        future, started = asyncio.run_coroutine_threadsafe(work, self._loop), time.monotonic()
+
+        async def work() -> Any:
+            return await function()
+
+        future, started = asyncio.run_coroutine_threadsafe(work(), self._loop), time.monotonic()
         return lambda: _wait(future, seconds, time.monotonic() - started)
 
+    def _run(self) -> None:
+        while True:
+            # These end a loop as well as their task, whose result would then never arrive.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
 
-def _on_own_thread(function: Callable[[], Any]) -> Future[Any]:
+
+def _in_thread(function: Callable[[], Any]) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 

@@ -1,19 +1,19 @@
 """Rewards that a rule can check."""
 
 import re
-from decimal import Decimal
 from typing import Any
 
 from rlhf.data.rows import Completion, text_of
+from rlhf.rewards.answers import gold_answer, is_correct
+from rlhf.rollouts.episode import REASONING_TAGS, final_answer
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)(?:/\d+)?"
+_NAMES_A_REASONING_TAG = re.compile(
+    "|".join(re.escape(tag.lstrip("<[/|")) for tags in REASONING_TAGS.items() for tag in tags)
 )
-# With more lines after it, only a number follows the mark, since "#### Step 3" is a Markdown heading.
-_MARK = re.compile(
-    r"####(?= *[-−$]*[\d,.]+ *$|[^\n]*\s*\Z)(?![^\n]*\\boxed)([^\n]*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}",
-    re.MULTILINE,
-)
+
+
+class NoAnswer(float):
+    """The 0 that a ready function gives when there is nothing to score. A negative weight turns it into 1."""
 
 
 def length(completion_ids: list[list[int]], target: int) -> list[float]:
@@ -23,41 +23,37 @@ def length(completion_ids: list[list[int]], target: int) -> list[float]:
     return [-abs(len(ids) - target) / target for ids in completion_ids]
 
 
-def regex(completions: list[Completion], pattern: str, whole: bool = False) -> list[float]:
-    """1 if `pattern` is found in the completion or, with `whole`, matches all of it. A dot spans lines."""
+def regex(
+    completions: list[Completion],
+    pattern: str,
+    whole: bool = False,
+    final_answers: list[str | None] | None = None,
+) -> list[float]:
+    """1 if `pattern` is found in the answer or, with `whole`, matches all of it. A dot spans lines.
+
+    A pattern that names a reasoning tag checks the format, and so reads the reasoning too.
+    """
     compiled = re.compile(pattern, re.DOTALL)
     find = compiled.fullmatch if whole else compiled.search
-    return [float(bool(find(text_of(completion)))) for completion in completions]
+    if _NAMES_A_REASONING_TAG.search(re.sub(r"[\\()]", "", pattern)):
+        final_answers = list(map(text_of, completions))
+    texts = answers_of(completions, final_answers)
+    return [NoAnswer() if text is None else float(bool(find(text))) for text in texts]
 
 
-def exact_answer(completions: list[Completion], answer: list[Any]) -> list[float | None]:
+def exact_answer(
+    completions: list[Completion], answer: list[Any], final_answers: list[str | None] | None = None
+) -> list[float | None]:
     """1 if the completion's final answer is the row's. It does not apply to a row without one."""
-    rewards: list[float | None] = []
-    for completion, given in zip(completions, answer, strict=True):
-        right = "" if given is None else _marked(str(given)) or str(given).strip()
-        rewards.append(float(_matches(text_of(completion), right)) if right else None)
-    return rewards
+    rows = zip(answers_of(completions, final_answers), map(gold_answer, answer), strict=True)
+    return [
+        None if not gold else NoAnswer() if text is None else float(is_correct(text, gold))
+        for text, gold in rows
+    ]
 
 
-def _matches(completion: str, right: str) -> bool:
-    marked = _marked(completion)
-    if not _NUMBER.fullmatch(right.removeprefix("$")):
-        return (marked or completion).strip().rstrip(".").casefold() == right.rstrip(".").casefold()
-    if marked is None:
-        numbers = _NUMBER.findall(completion)[-1:]
-    else:
-        marked = re.sub(r"\\text\{[^{}]*\}|\\(?=[$%])|\\[!, ]|\{(?=,\})|(?<=\{,)\}", "", marked)
-        # Several numbers would be several guesses, and \sqrt{2} is not 2.
-        numbers = [] if re.search(r"[\\^√π]", marked) else _NUMBER.findall(marked)
-    return len(numbers) == 1 and _value(numbers[0]) == _value(right)
-
-
-def _marked(text: str) -> str | None:
-    """What the last mark holds: the line after ####, as in GSM8K, or \\boxed{…}."""
-    marks = [found[1] if found[1] is not None else found[2] for found in _MARK.finditer(text)]
-    return marks[-1].strip() if marks else None
-
-
-def _value(number: str) -> Decimal | str:
-    plain = re.sub("[,$]", "", number).replace("−", "-")
-    return plain if "/" in plain else Decimal(plain)
+def answers_of(completions: list[Completion], final_answers: list[str | None] | None) -> list[str | None]:
+    """A trainer gives `final_answers`, since it knows whether the prompt opened the reasoning."""
+    if final_answers is not None:
+        return final_answers
+    return [final_answer(text_of(completion)) for completion in completions]

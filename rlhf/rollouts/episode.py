@@ -1,7 +1,8 @@
 """An episode: a prompt, the tokens that the policy sampled, and its rewards. Nothing here imports torch."""
 
+import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlhf.data.rows import Message, PromptRow, as_messages
 
@@ -9,6 +10,26 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FinishReason = Literal["stop", "length"]
+
+REASONING_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+}
+"""What opens and what closes a model's reasoning."""
+_CLOSING_TAG = re.compile("|".join(map(re.escape, REASONING_TAGS.values())))
+
+
+def final_answer(text: str) -> str | None:
+    """The text after the reasoning, or None if that is unfinished. The prompt may hold the opening tag."""
+    *reasoning, answer = _CLOSING_TAG.split(text)
+    if any(tag in answer for tag in REASONING_TAGS):
+        return None
+    return answer.lstrip() if reasoning else text
 
 
 @dataclass(frozen=True)
@@ -28,6 +49,10 @@ class Score:
     total: float | None
     """None leaves the episode out of baselines and the loss."""
     parts: dict[str, float | None]
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """What reward functions gave `log_metric` for the episode's batch."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What they gave `log_extra` for this episode."""
 
 
 @dataclass
@@ -65,6 +90,12 @@ class Episode:
     def finished(self) -> bool:
         """False if the length limit truncated it."""
         return self.finish_reason == "stop"
+
+    def scored_text(self, include_reasoning: bool = False) -> str | None:
+        """What a verifier, judge or reward model reads. Reasoning with nothing after it is no answer."""
+        if include_reasoning or self.answer == self.text:
+            return self.text
+        return self.answer if self.answer and self.answer.strip() else None
 
     @property
     def messages(self) -> list[Message]:

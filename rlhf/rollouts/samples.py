@@ -1,5 +1,6 @@
 """What a policy wrote, as lines for `samples.jsonl` and as metrics."""
 
+import re
 from collections.abc import Iterable
 from statistics import fmean, pstdev
 from typing import Any
@@ -14,8 +15,17 @@ from rlhf.rollouts.episode import Episode
 
 Sample = dict[str, Any]
 
+# The toolkit's keys in samples.jsonl and metrics.jsonl, which what a function logs must not replace.
+_BUILT_IN = re.compile(
+    r"step|split|prompt|completion|rewards?|reward_std|reward/.*|metrics|log_prob|length|repetition|finished"
+    r"|dropped|no_answer|judge|entropy|tokens|token_(kl|advantages)|rows|held_out|turns|lr|grad_norm"
+    r"|(sample_)?seconds|(skipped_)?updates|(policy_|value_|router_)?loss|clip_fraction|explained_variance"
+    r"|(reference|approx|sampler|trust_region)_kl|(reference_kl|trust_region)_coefficient"
+)
+
 
 def describe_samples(rollout: Rollout, episodes: list[Episode]) -> list[Sample]:
+    """A line of `samples.jsonl` for each episode."""
     has_reference = rollout.reference_log_prob is not None
     kl = log_ratio(rollout).sum(dim=1).tolist() if has_reference else [None] * len(rollout)
     log_prob = weighted(rollout.sampler_log_prob, rollout.action_mask).sum(dim=1).tolist()
@@ -33,8 +43,15 @@ def describe_samples(rollout: Rollout, episodes: list[Episode]) -> list[Sample]:
             "finished": episode.finished,
             "dropped": dropped[row],
         }
+        | ({} if episode.answer == episode.text else {"no_answer": episode.scored_text() is None})
+        | ({"metrics": _renamed(episode.score.metrics)} if episode.score.metrics else {})
+        | _renamed(episode.score.extras)
         for row, episode in enumerate(episodes)
     ]
+
+
+def _renamed(logged: dict[str, Any]) -> dict[str, Any]:
+    return {f"logged/{name}" if _BUILT_IN.fullmatch(name) else name: value for name, value in logged.items()}
 
 
 def add_tokens(
@@ -45,13 +62,13 @@ def add_tokens(
     for row in (rollout.indices < first).nonzero()[:, 0].tolist():
         ids = rollout.data.completions[row]
         samples[row]["tokens"] = renderer.pieces(rollout.data.prompts[row], ids)
-        for name, cells in (("token_kl", kl), ("token_advantages", advantages)):
-            if cells is not None:
-                samples[row][name] = [round(cell, 3) for cell in cells[row, : len(ids)].tolist()]
+        for name, values in (("token_kl", kl), ("token_advantages", advantages)):
+            if values is not None:
+                samples[row][name] = [round(value, 3) for value in values[row, : len(ids)].tolist()]
 
 
 def repetition(ids: list[int]) -> float:
-    """The share of a completion's runs of three tokens that it has used before."""
+    """The share of a completion's token trigrams that repeat an earlier one."""
     triples = list(zip(ids, ids[1:], ids[2:], strict=False))
     return 1 - len(set(triples)) / len(triples) if triples else 0.0
 
@@ -61,6 +78,8 @@ def summarise_samples(samples: list[Sample]) -> dict[str, Any]:
     rewards = [sample["reward"] for sample in samples if sample["reward"] is not None]
     tokens = sum(sample["length"] for sample in samples)
     parts = {name: _mean(sample["rewards"][name] for sample in samples) for name in samples[0]["rewards"]}
+    logged = [sample.get("metrics", {}) for sample in samples]
+    no_answer = [sample["no_answer"] for sample in samples if "no_answer" in sample]
     return {
         "reward": _mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
@@ -72,6 +91,8 @@ def summarise_samples(samples: list[Sample]) -> dict[str, Any]:
         **({"judge": _mean(sample["judge"] for sample in samples)} if "judge" in samples[0] else {}),
         "entropy": -sum(sample["log_prob"] for sample in samples) / tokens,
         "tokens": tokens,
+        **({"no_answer": sum(no_answer) / len(samples)} if no_answer else {}),
+        **{name: _mean(metrics.get(name) for metrics in logged) for name in sorted(set().union(*logged))},
     }
 
 

@@ -24,9 +24,10 @@ COMPLETIONS = [
 
 
 def call(function, **args):
-    return RewardFunction(RewardSettings(function=function, args=args), [COMPLETIONS[0].row]).start(
+    results = RewardFunction(RewardSettings(function=function, args=args), [COMPLETIONS[0].row]).start(
         COMPLETIONS
     )()
+    return [result.value for result in results]
 
 
 def mix(*rewards):
@@ -40,6 +41,7 @@ def mix(*rewards):
 def test_a_function_gets_trls_arguments_in_the_form_of_each_row():
     seen = {}
     assert call(lambda **given: seen.update(given) or [1, None], scale=3) == [1.0, None]
+    assert all(seen.pop(name) for name in ("trainer_state", "log_metric", "log_extra"))
     assert seen == {
         "prompts": ["Sum?", [{"role": "user", "content": "Hi"}]],
         "completions": ["<b>4</b>", [{"role": "assistant", "content": "Hello"}]],
@@ -110,7 +112,7 @@ def test_a_function_can_have_its_own_name_for_a_nested_column():
     settings = RewardSettings(
         function="rlhf.rewards:exact_answer", columns={"answer": "reward_model.ground_truth"}
     )
-    assert RewardFunction(settings, [row]).start([episode(row, "It is 4.", [], True)])() == [1]
+    assert RewardFunction(settings, [row]).start([episode(row, "It is 4.", [], True)])()[0].value == 1
     with pytest.raises(UserError, match=r"column reward_model\.ground_truth, but no row has it"):
         RewardFunction(settings, [COMPLETIONS[0].row])
 

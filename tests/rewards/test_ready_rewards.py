@@ -89,6 +89,7 @@ class Judge(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("RLHF_JUDGE_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         server.lock, server.tries, server.busy, server.most_busy = threading.Lock(), Counter(), 0, 0
         server.handle_error = lambda *_: None  # A client that timed out has hung up.
@@ -120,7 +121,15 @@ def test_the_judge_scores_each_completion_a_few_at_a_time(server):
 
 def test_retries_are_bounded_and_a_failure_is_never_a_score(server):
     reward = reward_for(server, retries=1, request_timeout=0.5) | {"on_error": "drop"}
-    assert totals(reward, ["ok", "down", "denied", "mute", "wild", "hang", "fifths"]) == [0.2, *[None] * 6]
+    assert totals(reward, ["ok", "down", "denied", "mute", "wild", "hang", "fifths"]) == [
+        0.2,
+        None,
+        None,
+        0,
+        0,
+        None,
+        0,
+    ]
     assert server.tries == {"ok": 1, "down": 2, "denied": 1, "mute": 2, "wild": 2, "hang": 2, "fifths": 2}
     with pytest.raises(UserError, match=r"answered 401.*\[key\].*line 1"):
         totals(reward_for(server), ["denied"])
