@@ -16,6 +16,7 @@ from rlhf.core.policy import Needs, Policy
 from rlhf.core.presets import CustomSettings
 from rlhf.core.rollout import Rollout
 from rlhf.core.statistics import weighted
+from rlhf.data.splits import read_prompts
 from rlhf.errors import RunFailed, UserError
 from rlhf.experiments.evaluation import build_evaluation, eval_keys
 from rlhf.experiments.results import ComparisonFolder
@@ -83,7 +84,8 @@ def _quietly(name: str, measure: Callable[[], Any]) -> Any:
 
 def _best_of_n(recipe: PolicyRecipe, n: int) -> list[dict[str, Any]]:
     """From the starting model, on the evaluation prompts."""
-    evaluation, _ = build_evaluation(EvalRecipe.model_validate(eval_keys(recipe) | {"samples": n}))
+    wanted = EvalRecipe.model_validate(eval_keys(recipe) | {"samples": n})
+    evaluation = build_evaluation(wanted, read_prompts(recipe.data).eval)
     return best_of_n_curve(evaluation.measure()[1])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.errors import RunFailed, UserError
 from rlhf.experiments.curves import Log
-from rlhf.experiments.jobs import holds_objects, plan_slots, run_all
+from rlhf.experiments.jobs import plan_slots, run_all
 from rlhf.experiments.results import Comparison, ComparisonFolder, Entry, mean_over_run
 from rlhf.experiments.variants import MAX_SEEDS, CompareOptions, folder_name, plan_variants
 from rlhf.parallel.process_group import launched_processes
@@ -131,7 +131,7 @@ class Grid:
         if not waiting:
             return {}
         kinds = list({Path(str(recipe.output)).parent: recipe for recipe in waiting}.values())
-        slots = [{}] if any(map(holds_objects, kinds)) else plan_slots(kinds, len(waiting), self.options.jobs)
+        slots = plan_slots(kinds, len(waiting), self.options.jobs)
         note(f"Runs to do: {len(waiting):,} of {len(recipes):,}, {len(slots)} at a time.")
         errors = {}
         for count, (recipe, error) in enumerate(run_all(waiting, slots), start=1):

@@ -1,29 +1,50 @@
-"""`rlhf eval`, from Python or the command line: did the model really improve?"""
+"""`rlhf eval`: a finished run or a model, measured on rows that it has not been trained on."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlhf import pipeline
-from rlhf.data.splits import read_held_out_prompts
+from rlhf.data.rows import Prompt, PromptRow, as_messages
+from rlhf.data.splits import (
+    Splits,
+    read_decided_pairs,
+    read_examples,
+    read_held_out_prompts,
+    read_pairs,
+    read_prompts,
+)
 from rlhf.errors import UserError
+from rlhf.experiments.statistics import interval, summarise
+from rlhf.recipe.data import DataSettings, PromptDataSettings
 from rlhf.recipe.loading import load_recipe, plain
 from rlhf.recipe.overrides import dotted, set_key
-from rlhf.recipe.paths import adapter_base, anchor_paths, check_model_exists, is_hub_data, shareable
-from rlhf.recipe.schema import EvalRecipe, Recipe
+from rlhf.recipe.paths import adapter_base, anchor_paths, check_model_exists, shareable
+from rlhf.recipe.schema import EvalRecipe, LanguageRecipe, Recipe, RewardRecipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.recipe.validation import checked
+from rlhf.reports.pages import run_page
+from rlhf.reports.tables import caveats
 from rlhf.rewards.functions import reward_functions
 from rlhf.runs.disk import to_json, write_text
 from rlhf.runs.folder import Run
-from rlhf.terminal import note
+from rlhf.runs.identity import _file as file_identity
+from rlhf.terminal import note, silenced
 
 if TYPE_CHECKING:
     from rlhf.experiments.generation import Evaluation
 
-
 ROWS_OF_A_GIVEN_FILE = 2000
+_READERS: dict[str, Any] = {
+    "policy": read_prompts,
+    "sft": read_examples,
+    "dpo": read_decided_pairs,
+    "reward": read_pairs,
+}
 
 
 def evaluate(
@@ -36,20 +57,85 @@ def evaluate(
     rows = {"data.eval": str(data), "data.eval_split": None, "data.max_eval_rows": ROWS_OF_A_GIVEN_FILE}
     changes = {**(rows if data else {}), **(overrides or {}), **keys}
     run = find_run(Path(source))
-    if run and (recipe := recipe_of(run)).task in ("reward", "control"):
-        return _by_trainer(run, recipe, changes)
+    if run and run.identity["task"] == "control":
+        return _evaluate_control(run, changes)
+    if run and run.identity["task"] == "reward":
+        return _evaluate_reward_model(run, changes)
+    return _evaluate_language_model(source, run, changes)
+
+
+def find_run(path: Path) -> Run | None:
+    """The finished run at `path`, or the one whose model that is. None for any other model."""
+    if (run := _run_at(path)) and not run.finished:
+        raise UserError(f"{run.path} has not finished. The command that started it resumes it.")
+    return run
+
+
+def _run_at(path: Path) -> Run | None:
+    folders = [path, path.parent] if path.name in ("model", "adapter") else [path]
+    return next((run for run in map(Run, folders) if run.exists), None)
+
+
+def recipe_of(run: Run) -> Recipe:
+    """With each `stage:NAME` as its folder. A stage's names are those of the run that holds it."""
+    path = run.path.resolve()
+    if path.parent.name == "stages" and (whole := Run(path.parents[1])).exists:
+        for stage in plan_stages(load_recipe(whole.path / "recipe.yaml", output=whole.path)):
+            if Path(str(stage.output)) == path:
+                return stage
+    return plan_stages(load_recipe(run.path / "recipe.yaml", output=run.path))[-1]
+
+
+def eval_recipe(source: str | os.PathLike[str], changes: Mapping[str, Any]) -> EvalRecipe:
+    """With a run's data, rewards and sampling, and compared with the model that it started from."""
+    given: dict[str, Any] = {"model": str(source), "against": adapter_base(str(source))}
+    if run := find_run(Path(source)):
+        recipe = recipe_of(run)
+        given = eval_keys(recipe) | {"model": str(run.model), "against": getattr(recipe, "model", None)}
+        given["chat"]["template"] = None  # The saved tokenizer holds it, wherever its file is now.
+    for key, value in changes.items():
+        given = set_key(given, key, plain(value))
+    anchor_paths(given, lambda path: Path(path).expanduser())
+    return checked(EvalRecipe, given, "", "The options are not valid.")
+
+
+def eval_keys(recipe: Recipe) -> dict[str, Any]:
+    """The keys of a training recipe that an evaluation also has."""
+    keys = {key: value for key, value in plain(recipe).items() if key in EvalRecipe.model_fields}
+    data = {key: value for key, value in keys["data"].items() if key in PromptDataSettings.model_fields}
+    return keys | {"data": data}
+
+
+def build_evaluation(recipe: EvalRecipe, rows: list[PromptRow]) -> "Evaluation":
+    """Everything is checked before a model loads."""
+    for name in filter(None, [recipe.model, recipe.against, *recipe.scorer_models]):
+        check_model_exists(name)
+    functions = {name: reward_functions(parts, rows) for name, parts in recipe.scorers.items()}
+
+    from rlhf.experiments.generation import Evaluation
+
+    return Evaluation(recipe, rows, functions)
+
+
+def _evaluate_language_model(
+    source: str | os.PathLike[str], run: Run | None, changes: dict[str, Any]
+) -> dict[str, Any]:
     wanted = eval_recipe(source, changes)
-    if wanted.data.train is None and wanted.data.eval is None:
+    data = wanted.data
+    if data.train is None and data.eval is None:
         raise UserError(f"{source} is a model and not a run, so give it prompts with --data=FILE.")
-    evaluation, held_out = build_evaluation(wanted)
+    history = History(is_complete=run is not None)
+    for ancestor in _lineage(wanted.model, wanted.against):
+        history.add(ancestor, data)
+    if run and run.identity["task"] == "sft" and history.is_complete and "data.held_out" not in changes:
+        # SFT holds a dialogue out by its first prompt, and this reads its last. So all rows are candidates.
+        data = data.model_copy(update={"held_out": 0})
+    rows, kind = history.unseen(
+        read_held_out_prompts(data, history.trained if run or history.trained else None)
+    )
 
-    from rlhf.experiments.statistics import summarise
-
-    result: dict[str, Any] = {
-        "prompts": len(evaluation.prompts),
-        "samples": wanted.samples,
-        "held_out": held_out,
-    }
+    evaluation = build_evaluation(wanted, rows)
+    result = {"prompts": len(evaluation.prompts), "samples": wanted.samples, **kind}
     result |= summarise(*evaluation.measure(), wanted.passing)
     keys = wanted.model_dump(mode="json", exclude_defaults=True, exclude={"model", "against"})
     result["keys"] = dotted(shareable(keys))
@@ -60,57 +146,7 @@ def evaluate(
     return result
 
 
-def find_run(path: Path) -> Run | None:
-    """The finished run at `path`, or the one whose model that is. None for any other model."""
-    for run in (Run(path), *([Run(path.parent)] if path.name == "model" else [])):
-        if run.exists and not run.finished:
-            raise UserError(f"{run.path} has not finished. The command that started it resumes it.")
-        if run.exists:
-            return run
-    return None
-
-
-def recipe_of(run: Run) -> Recipe:
-    return plan_stages(load_recipe(run.path / "recipe.yaml", output=run.path))[-1]
-
-
-def eval_recipe(source: str | os.PathLike[str], changes: Mapping[str, Any]) -> EvalRecipe:
-    """With a run's own data, rewards and sampling, and set against the model that it started from."""
-    given: dict[str, Any] = {"model": str(source), "against": adapter_base(str(source))}
-    if run := find_run(Path(source)):
-        recipe = recipe_of(run)
-        given = eval_keys(recipe) | {"model": str(run.model), "against": getattr(recipe, "model", None)}
-        given["chat"]["template"] = None  # The saved tokenizer holds it, wherever its file is now.
-    for key, value in changes.items():
-        given = set_key(given, key, plain(value))
-    anchor_paths(given, lambda path: Path(path).expanduser())
-    wanted = checked(EvalRecipe, given, "", "The options are not valid.")
-    train = wanted.data.train
-    if wanted.data.eval and train and not (Path(train).exists() or is_hub_data(train)):
-        return wanted.model_copy(update={"data": wanted.data.model_copy(update={"train": None})})
-    return wanted
-
-
-def eval_keys(recipe: Recipe) -> dict[str, Any]:
-    keys = {key: value for key, value in plain(recipe).items() if key in EvalRecipe.model_fields}
-    return keys | {"data": {key: value for key, value in keys["data"].items() if key != "max_tokens"}}
-
-
-def build_evaluation(recipe: EvalRecipe) -> tuple["Evaluation", bool]:
-    """Also whether its prompts are held out. Everything is checked before a model loads."""
-    for name in filter(None, [recipe.model, recipe.against, *recipe.scorer_models]):
-        check_model_exists(name)
-    rows = read_held_out_prompts(recipe.data)
-    functions = {name: reward_functions(parts, rows.eval) for name, parts in recipe.scorers.items()}
-
-    from rlhf.experiments.generation import Evaluation
-
-    return Evaluation(recipe, rows.eval, functions), rows.held_out
-
-
 def _keep(run: Run, result: dict[str, Any]) -> None:
-    from rlhf.reports.pages import run_page
-
     try:
         write_text(run.path / "eval.json", to_json(result, indent=2))
         write_text(run.report, run_page(run, run.summary))
@@ -120,23 +156,48 @@ def _keep(run: Run, result: dict[str, Any]) -> None:
         note(f"The result is in {run.path / 'eval.json'}, and in {run.report}")
 
 
-def _by_trainer(run: Run, recipe: Recipe, changes: dict[str, Any]) -> dict[str, Any]:
-    """A reward model's or a control policy's own figures. The seed rebuilds the starting model."""
-    changes["processes"] = None
-    if recipe.task == "reward":
-        before = pipeline.trainer(recipe, changes).evaluate()
-        tuned = {"model": str(run.model), "lora": None, "start_from": None, "chat.template": None}
-        return {"before": before, "after": pipeline.trainer(recipe, changes | tuned).evaluate()}
+def _evaluate_reward_model(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
+    """The figures of its card. The seed rebuilds the starting model."""
+    start = load_recipe(recipe_of(run), changes | {"processes": None})
+    tuned = load_recipe(start, {"model": str(run.model), "lora": None, "chat.template": None})
+    assert isinstance(start, RewardRecipe) and isinstance(tuned, RewardRecipe)
+    lineage = [
+        each for each in _lineage(str(run.model)) if not each.exists or each.identity["task"] == "reward"
+    ]
+    trained, *earlier = (_original_splits(each, start.data) for each in lineage)
+    if trained:
+        others = [row for splits in earlier if splits for row in splits.train + splits.validation]
+        alike = [row for row in others if isinstance(row, type(trained.train[0]))]
+        rows = replace(
+            read_pairs(start.data, replace(trained, train=trained.train + alike)), train=trained.train
+        )
+    else:
+        rows = read_pairs(start.data)
+    with silenced():
+        stage = pipeline.Stage(start, start, made_here=())
+
+    from rlhf.trainers.reward import RewardTrainer
+
+    stage.prepared = stage.prepared._replace(build=lambda: RewardTrainer(start, rows))
+    result = {"before": stage.new_trainer().evaluate(), "after": RewardTrainer(tuned, rows).evaluate()}
+    if rows.held_out and not all([trained, *earlier]):
+        for figures in result.values():
+            figures["held_out"] = None
+            figures["concerns"] = caveats(figures) + figures["concerns"]
+    return result
+
+
+def _evaluate_control(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
+    """The return on fresh episodes. The seed rebuilds the starting policy."""
     if "data.eval" in changes:
         raise UserError(f"{run.path} is a control run, which takes no --data.")
     if "samples" in changes:
         changes["eval_episodes"] = changes.pop("samples")
 
     from rlhf.control.policy import ControlPolicy
-    from rlhf.experiments.statistics import interval
     from rlhf.trainers.control import ControlTrainer
 
-    trainer, result = pipeline.trainer(recipe, changes), {}
+    trainer, result = pipeline.trainer(recipe_of(run), changes | {"processes": None}), {}
     assert isinstance(trainer, ControlTrainer)
     for side, policy in (("before", trainer.policy), ("after", ControlPolicy.load(run.model))):
         trainer.policy = policy
@@ -144,3 +205,94 @@ def _by_trainer(run: Run, recipe: Recipe, changes: dict[str, Any]) -> dict[str, 
         if (found := interval(trainer.eval_returns)) and found["low"] is not None:
             result[side]["return_interval"] = [found["low"], found["high"]]
     return result
+
+
+@dataclass
+class History:
+    """The prompts that shaped some runs' models. They come from the runs, whatever the flags now say."""
+
+    is_complete: bool
+    trained: list[PromptRow] = field(default_factory=list)
+    logged: set[str] = field(default_factory=set)
+    """Training prompts that are known only from `samples.jsonl`."""
+    picked: set[str] = field(default_factory=set)
+    """Those on which a judge picked a model."""
+
+    def add(self, run: Run, given: DataSettings) -> None:
+        """`given` may name the run's training file at a new path."""
+        if not run.exists:
+            self.is_complete = False
+            return
+        keys = run.identity
+        if splits := _original_splits(run, given):
+            self.trained += (
+                PromptRow(row.prompt, row.where, template_kwargs=row.template_kwargs) for row in splits.train
+            )
+        else:
+            prompts, count = _logged_prompts(run, "train")
+            self.logged |= prompts
+            self.is_complete &= count >= keys["batch_size"] * max(len(run.metrics), 1)
+        if keys["task"] == "policy" and keys["evaluation"]["judge"] and keys["evaluation"]["keep"] == "best":
+            prompts, count = _logged_prompts(run, "checkup")
+            self.picked |= prompts
+            self.is_complete &= count > 0
+
+    def unseen(self, splits: Splits[PromptRow]) -> tuple[list[PromptRow], dict[str, Any]]:
+        """The most independent rows that there are, and the keys of the result that say what they are."""
+        rows = _without(splits.eval, self.logged, "that the model was trained on") if splits.held_out else []
+        if not rows:
+            return splits.eval, {"held_out": False}
+        kind: dict[str, Any] = {"held_out": self.is_complete or None}
+        independent = _without(rows, self.picked, "on which the judge picked the model")
+        return (independent, kind) if independent else (rows, kind | {"picked_the_model": True})
+
+
+def _lineage(*models: str | None) -> Iterator[Run]:
+    """The runs that made these models, and those that they started from, which may have been deleted."""
+    waiting, found = [_run_at(Path(model)) for model in models if model], set()
+    while waiting:
+        if (run := waiting.pop()) and run.path.resolve() not in found:
+            found.add(run.path.resolve())
+            yield run
+            with suppress(UserError):  # Its recipe cannot be read, which makes its history incomplete too.
+                recipe = recipe_of(run)
+                assert isinstance(recipe, LanguageRecipe)
+                waiting += [
+                    _run_at(Path(recipe.model)),
+                    Run(Path(recipe.start_from)) if recipe.start_from else None,
+                ]
+
+
+def _original_splits(run: Run, given: DataSettings) -> Splits[Any] | None:
+    """As the run split its training file. None if that file has gone or changed."""
+    with silenced(), suppress(UserError):
+        recipe = recipe_of(run)
+        assert isinstance(recipe, LanguageRecipe)
+        data = recipe.data
+        if data.eval or data.eval_split:  # Then all of the file was trained on, and the other may have gone.
+            data = data.model_copy(update={"eval": None, "eval_split": None, "held_out": 0})
+        for name in filter(None, dict.fromkeys([data.train, given.train, given.eval])):
+            if file_identity(name) == run.identity["data"]["train"]:
+                return _READERS[recipe.task](data.model_copy(update={"train": name}))
+    return None
+
+
+def _logged_prompts(run: Run, split: str) -> tuple[set[str], int]:
+    """Also the number of samples."""
+    prompts, count = set(), 0
+    for sample in run.lines("samples.jsonl", f'"split": "{split}"'.encode()):
+        if "prompt" in sample:
+            prompts.add(_key(sample["prompt"]))
+            count += 1
+    return prompts, count
+
+
+def _without(rows: list[PromptRow], prompts: set[str], which: str) -> list[PromptRow]:
+    kept = [row for row in rows if _key(row.prompt) not in prompts]
+    if 0 < len(kept) < len(rows):
+        note(f"Left out {len(rows) - len(kept):,} of {len(rows):,} prompts {which}.")
+    return kept
+
+
+def _key(prompt: Prompt) -> str:
+    return json.dumps(as_messages(prompt), sort_keys=True, default=str)

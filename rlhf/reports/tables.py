@@ -96,13 +96,13 @@ def remarks(summary: dict[str, Any]) -> list[str]:
             else "The saved model is the starting one: the judge scored no later one as high."
         )
     after = summary["eval"]["after"]
-    return found + after.get("concerns", _caveats(after))
+    return found + after.get("concerns", caveats(after))
 
 
-def _caveats(figures: Mapping[str, Any]) -> list[str]:
+def caveats(figures: Mapping[str, Any]) -> list[str]:
     """Why these figures may flatter the model."""
     if figures.get("held_out", True) is None:
-        return ["It is not known whether the model was trained on these prompts."]
+        return ["It is not known whether the model was trained on these rows."]
     if not figures.get("held_out", True):
         return ["These figures are from training rows, so they flatter the model."]
     if figures.get("picked_the_model"):
@@ -196,7 +196,7 @@ def _verdicts(result: dict[str, Any]) -> list[str]:
             standing = ("ahead of", "behind", "not shown to differ from")[_direction(margin)]
             sentence += f", and {standing} that model's best of {result['samples']}"
         found.append(f"{sentence}.")
-    found += _caveats(result)
+    found += caveats(result)
     if "before" not in result:
         found.append("There is no model to compare with. Name one with --against.")
     if "reward" not in result["after"]:

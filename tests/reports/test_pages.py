@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 
 import rlhf
 from rlhf.cli import main
-from rlhf.experiments.curves import Curve
+from rlhf.experiments.curves import Curve, Log
 from rlhf.models.chat import Renderer
 from rlhf.recipe.schema import ChatSettings
 from rlhf.reports.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Series
 from rlhf.reports.comparison import mean_curve
+from rlhf.reports.metrics import DIAGNOSTICS
+from rlhf.reports.tables import as_text, shortened
 from tests import tiny
 
 MARKUP = '</div><script>document.title="x"</script><img src=x> ' + "wide" * 30
@@ -60,9 +62,10 @@ def pages(recipe):
     return folder.report, folder.path / folder.result["runs"][0]["folder"] / "report.html"
 
 
-def test_text_stays_text_and_nothing_is_fetched(pages):
+def test_text_stays_text_nothing_is_fetched_and_training_rows_are_called_so(pages):
     for page in map(Page, pages):
-        assert MARKUP in page.text
+        assert MARKUP in page.text and "training rows" in page.text
+        assert not re.search("(?<!no rows were )held.out", page.text, re.IGNORECASE)
         assert not page.tags & {"script", "img", "link", "b"} and not page.attributes & {"src", "href"}
         for title in (
             "against KL",
@@ -140,3 +143,30 @@ def test_the_command_groups_seeds_and_replaces_only_reports(tmp_path, monkeypatc
     with (tmp_path / "a0" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9')
     assert "has not finished" in Page(rlhf.report("a0")).text
+
+
+def test_every_charted_key_is_one_that_some_run_logs(recipe):
+    sac = {"algorithm.random_steps": 240, "steps": 250}
+    trainers = [rlhf.trainer(recipe, {"algorithm.name": name}) for name in ("ppo-clip", "ppo-penalty")]
+    logged = {key for trainer in [*trainers, rlhf.trainer("pendulum-sac", sac)] for key in trainer.step()}
+    assert set(DIAGNOSTICS) <= logged
+
+
+def test_a_reward_run_counts_the_pairs_that_its_batches_held(reward_recipe, tmp_path):
+    rows = [{"prompt": f"Q{n // 3}", "chosen": f"{n}!", "rejected": f"{n}?"} for n in range(12)]
+    data = {"train": tiny.write_rows(tmp_path / "threes.jsonl", rows)}
+    log = Log(rlhf.train(reward_recipe | {"data": data}, steps=3, batch_size=4))
+    assert log.curve("accuracy").x.tolist() == [3, 6, 9] and log.spent()["samples"] == 9
+
+
+def test_reasoning_and_tool_calls_are_shown_as_text():
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": "é"}}}
+    dialogue = [
+        {"role": "user", "content": "Sum?"},
+        {"role": "assistant", "content": None, "reasoning_content": "Use the tool.", "tool_calls": [call]},
+        {"role": "tool", "content": "3"},
+    ]
+    assert as_text(dialogue) == (
+        'user: Sum?\n\nassistant: [reasoning] Use the tool.\n[tool call] add({"a": "é"})\n\ntool: 3'
+    )
+    assert shortened("<think>" + "x" * 99 + "</think>42", 20) == "<think>xxx … </think>42"
