@@ -1,6 +1,7 @@
 """A run's logs as curves."""
 
 import math
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -61,6 +62,18 @@ class Log:
         # A reward model's batch is filled prompt by prompt, so it can hold fewer than batch_size.
         samples = self._running_total(self.unit) if self.task == "reward" else None
         self._totals = {"samples": samples, "seconds": self._running_total("seconds")}
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return self.qualified(self.run.summary)
+
+    def qualified(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """With `picked_the_model` where the recipe implies it, since a format-1 summary does not say."""
+        keys = self.identity.get("evaluation", {})
+        if not keys.get("judge") or keys["keep"] != "best" or keys.get("validation_share"):
+            return summary
+        after = summary["eval"]["after"] | {"picked_the_model": True}
+        return summary | {"eval": summary["eval"] | {"after": after}}
 
     def at(self, steps: Any, axis: Axis) -> Any:
         """Where these steps lie on `axis`. Seconds are those of training alone."""

@@ -85,7 +85,7 @@ class Comparison:
     @cached_property
     def metric(self) -> str:
         """The judge where all runs have one, since a reward can be gamed."""
-        judged = ["judge" in log.run.summary["eval"]["after"] for log in self._all_logs]
+        judged = ["judge" in log.summary["eval"]["after"] for log in self._all_logs]
         return "judge" if judged and all(judged) else TASKS[self.task].score
 
     @cached_property
@@ -172,7 +172,7 @@ class Comparison:
         ]
 
     def _final(self, log: Log) -> float | None:
-        return log.run.summary["eval"]["after"].get(self.metric)
+        return log.summary["eval"]["after"].get(self.metric)
 
     def _at_equal_kl(self, log: Log) -> float | None:
         kl, scores = self.against_kl(log)
@@ -186,7 +186,7 @@ class Comparison:
             error = _FOLDERS.sub("", entry.error or "It has not finished.")
             return line | {"status": "failed", "final": None, "error": error}
         values = {name: found[entry.variant].get(entry.seed) for name, found in self.measures.items()}
-        summary = entry.run.summary
+        summary = self.logs[entry.variant][entry.seed].summary
         steps = {"steps": summary["steps"], "kept_step": summary.get("kept_step", summary["steps"])}
         rows = {key: value for key, value in summary["eval"]["after"].items() if key in _ABOUT_ROWS}
         return line | {"status": "finished", **values, **steps, **rows, "alarms": summary.get("alarms", [])}
@@ -194,7 +194,7 @@ class Comparison:
     def _variant_line(self, variant: str) -> dict[str, Any]:
         logs = list(self.logs[variant].values())
         spent = [log.spent() for log in logs]
-        finals = [log.run.summary["eval"]["after"].get("reference_kl") for log in logs]
+        finals = [log.summary["eval"]["after"].get("reference_kl") for log in logs]
         return {
             "variant": variant,
             "keys": shareable(self.differences[variant]),

@@ -96,7 +96,7 @@ def _samples(comparison: "Comparison") -> list[dict[str, Sample]]:
     columns: dict[str, list[Sample]] = {}
     for variant, logs in comparison.logs.items():
         for log in list(logs.values())[:1]:
-            logged = LoggedSamples(log.run, log.run.summary)
+            logged = LoggedSamples(log.run, log.summary)
             columns.setdefault("before", logged.before)
             columns[f"after {variant}"] = logged.after
     return side_by_side(columns, PROMPTS_SHOWN)

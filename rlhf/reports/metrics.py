@@ -35,6 +35,7 @@ METRICS = {
     "kl": Metric("exact KL, nats"),
     "length": Metric("completion length, tokens", ".1f"),
     "finished": Metric("not truncated", ".0%"),
+    "no_answer": Metric("reasoning with no answer", ".0%"),
     "repetition": Metric("repetition", ".0%"),
     "diversity": Metric("diversity", ".0%"),
     # Updates
@@ -80,7 +81,7 @@ HEADLINES = (
 )
 DIAGNOSTICS = (
     *("reference_kl", "reference_kl_coefficient", "trust_region_kl", "trust_region_coefficient"),
-    *("clip_fraction", "entropy", "temperature", "length", "repetition", "finished"),
+    *("clip_fraction", "entropy", "temperature", "length", "repetition", "finished", "no_answer"),
     *("loss", "value_loss", "explained_variance", "grad_norm"),
 )
 

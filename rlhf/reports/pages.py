@@ -81,6 +81,7 @@ def _shown(dialogue: str | list[Message], keep_end: bool = False) -> str:
 def run_page(run: Run, summary: dict[str, Any] | None) -> str:
     """Without a summary, the run is unfinished."""
     log = Log(run)
+    summary = summary and log.qualified(summary)
     marks = _marks(log, summary or {})
     values = {
         "name": run.path.resolve().name,
@@ -137,7 +138,7 @@ def _progress(log: Log, marks: list[tuple[float, str]]) -> list[Chart]:
     title = log.score.capitalize()
     judged = Series(label, log.curve("judge", evaluated=True), 1, dots=True)
     keys = dict.fromkeys(key for line in log.metrics for key in line)
-    parts = [key for key in keys if key.startswith("reward/") and not key.endswith("/failed")]
+    parts = [key for key in keys if key.startswith("reward/") and not key.endswith(("/failed", "/refused"))]
     by_part = [
         Series(key.removeprefix("reward/"), log.curve(key).smoothed(), index)
         for index, key in enumerate(parts)

@@ -92,6 +92,7 @@ def test_an_sft_run_is_evaluated_on_the_dialogues_that_it_held_out(chat_model, t
 def test_prompts_that_picked_the_model_are_left_out_or_named(recipe, tmp_path):
     judge = {"function": f"{tiny.__file__}:vowel_share"}
     run = rlhf.train(recipe, evaluation={"judge": judge, "validation_share": 0})
+    assert "validation rows" in run.report.read_text("utf-8")
     assert rlhf.evaluate(run.path, samples=1)["picked_the_model"]
     assert "validation prompts ×" in run.report.read_text("utf-8")
     assert evaluated(run, data=write(tmp_path / "more.jsonl", [*PROMPTS, "new"])) == (True, {"new"})

@@ -149,7 +149,7 @@ def test_every_charted_key_is_one_that_some_run_logs(recipe):
     sac = {"algorithm.random_steps": 240, "steps": 250}
     trainers = [rlhf.trainer(recipe, {"algorithm.name": name}) for name in ("ppo-clip", "ppo-penalty")]
     logged = {key for trainer in [*trainers, rlhf.trainer("pendulum-sac", sac)] for key in trainer.step()}
-    assert set(DIAGNOSTICS) <= logged
+    assert set(DIAGNOSTICS) - logged == {"no_answer"}  # Only a step with reasoning has it.
 
 
 def test_a_reward_run_counts_the_pairs_that_its_batches_held(reward_recipe, tmp_path):
