@@ -1,6 +1,7 @@
 """A sequence classifier's score for rows of ids."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from rlhf.core.token_budget import TokenBudget
 from rlhf.models.backbone import Backbone
+from rlhf.models.chat import PairIds
 from rlhf.models.checks import choose_backbone_path, mismatch, probes_for
 from rlhf.models.packing import Ids, run_padded, split_by_budget
 from rlhf.parallel.collectives import Passes, balance_by_tokens, gather
@@ -37,7 +39,7 @@ class Scorer(nn.Module):
         backbone = self.backbone
         logits = self.passes.run(
             lambda: (
-                self._own_scores(sequences)
+                self._plain_scores(sequences)
                 if backbone is None
                 else self._backbone_scores(backbone, sequences)
             )
@@ -74,10 +76,10 @@ class Scorer(nn.Module):
         return scores[order]
 
     def score_together(self, sequences: Sequence[Ids]) -> Tensor:
-        """The same, for sequences that every process has. Each scores a share."""
+        """The same, for sequences that every process has. Each scores a shard."""
         texts, order = distinct(sequences)
-        own = self.score_all([texts[index] for index in balance_by_tokens(list(map(len, texts)))])
-        return own.new_tensor(gather(own.tolist()))[order]
+        shard = self.score_all([texts[index] for index in balance_by_tokens(list(map(len, texts)))])
+        return shard.new_tensor(gather(shard.tolist()))[order]
 
     def _idle(self) -> None:
         score = self(probes_for(self.model.config)[:1])
@@ -95,26 +97,35 @@ class Scorer(nn.Module):
         states = backbone([ids[: end + 1] for ids, end in zip(sequences, ends, strict=True)], ends)
         return F.linear(states.float(), head.weight.float(), None if head.bias is None else head.bias.float())
 
-    def _own_scores(self, sequences: list[Ids]) -> Tensor:
+    def _plain_scores(self, sequences: list[Ids]) -> Tensor:
         """[sequences, labels]"""
-        rows = run_padded(
-            lambda batch: self.model(**batch).logits,
-            sequences,
-            self._pad_id or 0,
-            self.model.device,
-            self.passes.sharded,
-        )
-        return torch.stack(rows).float()
+        forward, rows = self._logits, list[Any](sequences)
+        if getattr(self.model.config, "type_vocab_size", 0) > 1:
+            forward, rows = self._logits_with_token_types, list(map(_with_token_types, sequences))
+        logits = run_padded(forward, rows, self._pad_id or 0, self.model.device, self.passes.sharded)
+        return torch.stack(logits).float()
+
+    def _logits(self, batch: dict[str, Tensor]) -> Tensor:
+        return self.model(**batch).logits
+
+    def _logits_with_token_types(self, batch: dict[str, Tensor]) -> Tensor:
+        """[batch, labels] from tensors [batch, time, 2], which were padded as pairs of an id and its type."""
+        (ids, types), mask = batch["input_ids"].unbind(dim=2), batch["attention_mask"][..., 0]
+        return self.model(input_ids=ids, attention_mask=mask, token_type_ids=types * mask).logits
 
     @torch.no_grad()
     def _reads_last_token(self, backbone: Backbone) -> bool:
         probes = probes_for(backbone.config)
-        expected = torch.cat([self._own_scores([ids]) for ids in probes])
+        expected = torch.cat([self._plain_scores([ids]) for ids in probes])
         return mismatch(lambda: self._backbone_scores(backbone, probes), expected) is None
 
 
+def _with_token_types(ids: Ids) -> list[tuple[int, int]]:
+    return list(zip(ids, ids.token_types if isinstance(ids, PairIds) else [0] * len(ids), strict=True))
+
+
 def distinct(sequences: Sequence[Ids]) -> tuple[list[Ids], list[int]]:
-    """Each different sequence once, and the place among those of each given one."""
+    """Each different sequence once, and the index among those of each given one."""
     indices: dict[tuple[int, ...], int] = {}
     order = [indices.setdefault(tuple(ids), len(indices)) for ids in sequences]
-    return [list(ids) for ids in indices], order
+    return list(dict(zip(order, sequences, strict=True)).values()), order

@@ -35,7 +35,7 @@ class ChatSettings(Settings):
     text_pair: bool | None = None
     """Whether a reward model gets prompt and completion as a text pair. By default, a new encoder does."""
     max_refused: float = Field(0.05, ge=0, le=1)
-    """The share of rows that may be left out because the template cannot express them. More is an error."""
+    """The share of training rows to leave out if the template cannot express them. More is an error."""
 
 
 class GenerationSettings(Settings):
@@ -56,8 +56,8 @@ class GenerationSettings(Settings):
 class LossSettings(Settings):
     """The loss of a reward model."""
 
-    margin_scale: float = Field(1.0, ge=0)
-    """A pair's margin, times this, is how much higher the chosen completion should score. 0 ignores margins."""
+    margin_scale: float | None = Field(None, ge=0)
+    """Multiplies a pair's margin, or else its scores' gap. Unset, a margin counts once and scores do not."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
     """The share of labels that are taken to be wrong."""
     centring: float = Field(0.0, ge=0)
@@ -177,7 +177,7 @@ class RewardRecipe(LanguageRecipe):
     """The keys of `task: reward`."""
 
     task: Literal["reward"]
-    """Train a reward model on preference pairs."""
+    """Train a reward model on preference pairs, thumbs or ratings."""
     data: PairDataSettings = PairDataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     loss: LossSettings = LossSettings()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rlhf.core.token_budget import TokenBudget
 from rlhf.data.rows import Completion, Prompt, is_message
@@ -41,9 +42,21 @@ class RewardRenderer:
     def of(cls, name: str, chat: ChatSettings | None = None) -> "RewardRenderer":
         """By default, with the chat settings that the model was trained with."""
         config, tokenizer = load_config(name), load_tokenizer(name)
-        saved = getattr(config, CONFIG_KEY, {})
-        chat = chat or ChatSettings(**saved.get("chat", {}))
-        return cls(name, Renderer(tokenizer, chat), context_length(config, tokenizer), saved)
+        saved, is_training = getattr(config, CONFIG_KEY, {}), chat is not None
+        trained_with = ChatSettings(**saved.get("chat", {}))
+        chat = chat or trained_with
+        if chat.text_pair is None:
+            is_pair = trained_with.text_pair if saved else _takes_pairs(config, tokenizer, is_training)
+            chat = chat.model_copy(update={"text_pair": bool(is_pair)})
+        return cls(name, Renderer(tokenizer, chat, scoring=True), context_length(config, tokenizer), saved)
+
+
+def _takes_pairs(config: Any, tokenizer: PreTrainedTokenizerBase, is_training: bool) -> bool:
+    """Whether it is an encoder with a separator, and no classifier of single texts, such as for sentiment."""
+    has_separator = tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add()
+    compares_texts = config.num_labels == 1 or "entailment" in str(config.id2label).lower()
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_encoder and has_separator and (is_training or compares_texts)
 
 
 class RewardModel:
@@ -76,7 +89,7 @@ class RewardModel:
         return cls(str(path), Placement(device, compute_dtype(precision, device)), label)
 
     def score(self, prompts: Sequence[Prompt | None], completions: Sequence[Completion]) -> list[float]:
-        """The raw logit for each completion. Prompts and completions are strings or lists of messages."""
+        """The raw logit for each completion's answer. Prompts and completions are strings or messages."""
         if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
             raise UserError("score takes a list of prompts and an equally long list of completions.")
         for text in (*filter(None, prompts), *completions):
@@ -100,10 +113,14 @@ class RewardModel:
         template_kwargs: Sequence[Variables] = (),
         keep_reasoning: bool = False,
     ) -> list[Fitted | None]:
-        """The ids of each prompt's completions, or None where they do not fit even with fewer turns."""
+        """The ids of each prompt's completions, or None where they do not fit even with fewer turns.
+
+        As in RL, a completion counts without its reasoning, unless `keep_reasoning`.
+        """
         rows = zip(prompts, completions, template_kwargs or [{}] * len(prompts), strict=True)
         return [
-            self.renderer.completions(prompt, own, self.max_tokens, kwargs) for prompt, own, kwargs in rows
+            self.renderer.completions(prompt, texts, self.max_tokens, kwargs, keep_reasoning)
+            for prompt, texts, kwargs in rows
         ]
 
     def score_fitted(self, fits: Sequence[Fitted | None]) -> list[list[float] | None]:

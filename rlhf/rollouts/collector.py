@@ -45,7 +45,7 @@ class Collector:
         """This process's episodes. `prompts` lists those of all processes."""
         # What a prompt shares with the one before is computed once.
         ids = [prompt.ids for prompt in prompts]
-        costs = [len(own) - common_length(before, own) for before, own in pairwise([[], *ids])]
+        costs = [len(this) - common_length(before, this) for before, this in pairwise([[], *ids])]
         limit, critic = self.settings.max_new_tokens, self.policy.critic
         shard = {index: prompts[index] for index in balance_by_tokens([cost + limit for cost in costs])}
 
@@ -164,7 +164,7 @@ def run_episodes(
                 policy_versions=[generation.policy_version] * length,
                 finish_reason=generation.finish_reason,
                 text=text,
-                answer=text,
+                answer=stops.renderer.answer(prompt.ids, text),
                 hidden_states=generation.hidden_states,
             )
         )

@@ -230,7 +230,7 @@ class PlainSampler:
     def _plain_model(self, new_tokens: int) -> Iterator[None]:
         # Passing a config is not enough: `generate` fills its gaps from the checkpoint's own.
         model, backbone = self.model.model, self.model.backbone
-        own_config, was_packed = model.generation_config, backbone.packed
+        saved_config, was_packed = model.generation_config, backbone.packed
         model.generation_config = GenerationConfig(
             max_new_tokens=new_tokens, eos_token_id=list(self.stop_ids) or None, pad_token_id=0
         )
@@ -242,7 +242,7 @@ class PlainSampler:
         try:
             yield
         finally:
-            model.generation_config = own_config
+            model.generation_config = saved_config
             backbone.set_packed(was_packed)
             vars(layer).pop("forward", None)
 

@@ -51,13 +51,12 @@ class Sampler(Protocol):
         """Sample from `model`'s present weights from now on. They have taken `version` steps."""
 
 
-@dataclass(frozen=True)
 class StopCriteria:
     """A completion ends at a stop token, or at the token that completes a stop string."""
 
-    renderer: Renderer
-    ids: Sequence[int]
-    strings: Sequence[str] = ()
+    def __init__(self, renderer: Renderer, ids: Sequence[int], strings: Sequence[str] = ()) -> None:
+        """Where the template ends a turn with ordinary text, that is a stop string too."""
+        self.renderer, self.ids, self.strings = renderer, ids, [*strings, *renderer.stop_strings]
 
     def has_string_in_tail(self, ids: Ids, new: int) -> bool:
         """Whether one is found among the `new` last tokens, or reaches into them."""
@@ -105,9 +104,9 @@ def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Of `masses` [rows, cells] laid end to end: the cell at each of `uniforms` [rows, 1], and how far in."""
+    """Of `masses` [rows, bins] laid end to end: the bin at each of `uniforms` [rows, 1], and how far in."""
     edges = F.pad(masses.cumsum(dim=1), (1, 0))
     points = uniforms * edges[:, -1:]
-    cells = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, masses.shape[1] - 1)
-    start, end = edges.gather(1, cells), edges.gather(1, cells + 1)
-    return cells, ((points - start) / (end - start)).clamp_(max=1 - 2**-24)
+    bins = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, masses.shape[1] - 1)
+    start, end = edges.gather(1, bins), edges.gather(1, bins + 1)
+    return bins, ((points - start) / (end - start)).clamp_(max=1 - 2**-24)

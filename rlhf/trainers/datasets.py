@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Generic, NamedTuple
 
@@ -10,7 +11,7 @@ from rlhf.data.reading import RowCounts
 from rlhf.data.rows import CompletionRow, Pair, PromptRow, text_of
 from rlhf.data.splits import Row, Splits
 from rlhf.errors import UserError
-from rlhf.models.chat import Fitted, Renderer
+from rlhf.models.chat import REASONING_NOT_SCORED, Fitted, Renderer, RowRefused
 from rlhf.models.loading import context_length, load_config, load_tokenizer
 from rlhf.models.packing import Ids, common_length
 from rlhf.recipe.paths import model_in
@@ -28,7 +29,7 @@ SAMPLED_PROMPTS = 200
 
 
 class FittedRows(Generic[Row]):
-    """The rows that fit a limit. Those that lost turns or were left out are counted and reported."""
+    """The rows that fit a limit. Those that were changed or left out are counted and reported."""
 
     def __init__(
         self,
@@ -37,19 +38,37 @@ class FittedRows(Generic[Row]):
         fit: Callable[[Row], Fitted | None],
         limit: str,
         observe: Callable[[list[Ids]], object] = lambda texts: None,
+        max_refused: float = ChatSettings().max_refused,
     ) -> None:
-        """`split` and `limit` are for messages. `observe` sees the ids of each row that is kept."""
+        """`limit` is for messages. `observe` sees the ids of each row that is kept.
+
+        It is an error if the chat template refuses more than the share `max_refused` of the `training` split.
+        """
         self.rows: list[Row] = []
         self.longest = 0
-        counts = RowCounts(f"{split} rows")
+        counts, refusals = RowCounts(f"{split} rows"), list[str]()
         for row in counts.each(rows, "Measuring lengths"):
             try:
                 fitted = fit(row)
+            except RowRefused as refusal:
+                counts.drop(refusal.problem, row.where)
+                refusals.append(f"{row.where}: {refusal}")
+                if split == "training" and len(refusals) > max_refused * len(rows):
+                    raise UserError(
+                        f"{refusals[0]} The template refuses over {max_refused:.0%} of the rows. "
+                        "Give another with chat.template, or set chat.max_refused to 1 to leave them out."
+                    ) from refusal
+                continue
             except UserError as error:
                 raise UserError(f"{row.where}: {error}") from error
             if fitted is None:
                 counts.drop(f"do not fit {limit}", row.where)
                 continue
+            if REASONING_NOT_SCORED in fitted.notes and fitted.ids[1:] == fitted.ids[:1]:
+                counts.drop("differ only in their reasoning, which a reward model does not score", row.where)
+                continue
+            for remark in fitted.notes:
+                counts.note(remark, row.where)
             if fitted.shortened:
                 counts.note(f"lost their oldest turns to fit {limit}", row.where)
             self.rows.append(row)
@@ -87,7 +106,14 @@ class Prompts:
             limit += f", or the {room} that a reward model has left beside generation.max_new_tokens"
 
         hashes: list[int] = []
-        fitted = FittedRows(rows, split, self._fit, limit, lambda texts: hashes.append(hash(tuple(texts[0]))))
+        fitted = FittedRows(
+            rows,
+            split,
+            self._fit,
+            limit,
+            lambda texts: hashes.append(hash(tuple(texts[0]))),
+            recipe.chat.max_refused,
+        )
         self._rows, self.longest = fitted.rows, fitted.longest
         distinct: dict[int, int] = {}
         self._prompt_ids = [distinct.setdefault(key, len(distinct)) for key in hashes]
@@ -101,15 +127,17 @@ class Prompts:
         return TokenizedPrompt(row, fit.ids[0], self._prompt_ids[index])
 
     def _fit(self, row: PromptRow) -> Fitted | None:
-        own = self._renderer.prompt(row.prompt, self._limit, row.template_kwargs)
-        fits = [
-            own,
-            *(
-                scorer.renderer.completions(row.prompt, [""], room, row.template_kwargs)
-                for scorer, room in self._rooms
-            ),
-        ]
-        return own and Fitted(own.ids, any(fit and fit.shortened for fit in fits)) if all(fits) else None
+        fit = self._renderer.prompt(row.prompt, self._limit, row.template_kwargs)
+        for scorer, room in self._rooms:
+            try:
+                scored = fit and scorer.renderer.completions(row.prompt, [""], room, row.template_kwargs)
+            except RowRefused as refusal:
+                raise RowRefused(f"{refusal.problem} (for the reward model {scorer.name})") from refusal
+            if fit is None or scored is None:
+                return None
+            notes = [f"{remark} (for {scorer.name})" for remark in scored.notes if remark not in fit.notes]
+            fit = Fitted(fit.ids, fit.shortened or scored.shortened, (*fit.notes, *notes))
+        return fit
 
 
 class PromptDataset:
@@ -171,7 +199,9 @@ class SupervisedDataset:
         self._ending = [] if self.renderer.has_template else self.renderer.eos
         self._limit = min(recipe.data.max_tokens, context_length(load_config(recipe.model), tokenizer))
         limit = describe_limit(self._limit, "data.max_tokens")
-        train: FittedRows[Any] = FittedRows(rows.train, "training", self._fit, limit)
+        train: FittedRows[Any] = FittedRows(
+            rows.train, "training", self._fit, limit, max_refused=recipe.chat.max_refused
+        )
         held_out: FittedRows[Any] = FittedRows(rows.eval, "evaluation", self._fit, limit)
         self.train, self.eval, self.longest = train.rows, held_out.rows, max(train.longest, held_out.longest)
 
@@ -191,9 +221,9 @@ class SupervisedDataset:
     def _fit(self, row: Pair | CompletionRow) -> Fitted | None:
         """The prompt's ids, and then those of each text."""
         if isinstance(row, CompletionRow) and row.is_document:
-            ids = self.renderer.document(str(row.completions[0]))
-            return Fitted([[], ids], shortened=False) if len(ids) <= self._limit else None
+            fit = self.renderer.document(str(row.completions[0]), self._limit)
+            return fit and replace(fit, ids=[[], *fit.ids])
         fit = self.renderer.completions(
             row.prompt, [None, *row.completions], self._limit - len(self._ending), row.template_kwargs
         )
-        return fit and Fitted([fit.ids[0], *(ids + self._ending for ids in fit.ids[1:])], fit.shortened)
+        return fit and replace(fit, ids=[fit.ids[0], *(ids + self._ending for ids in fit.ids[1:])])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlhf.core.token_budget import TO_SAVE_MEMORY
-from rlhf.data.rows import Pair, PromptRow
+from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
 from rlhf.models.chat import Renderer
 from rlhf.models.memory import GIB, MemoryEstimate, capacity, wants_sharding
@@ -25,11 +25,13 @@ Language = TypeVar("Language", bound=LanguageRecipe)
 EXAMPLE_COMPLETION = "[the completion]"
 
 
-def preview_reward(recipe: RewardRecipe, rows: Splits[Pair], unmade: Unmade) -> None:
+def preview_reward(recipe: RewardRecipe, rows: Splits[Any], unmade: Unmade) -> None:
     recipe = _with_stand_ins(recipe, unmade)
     dataset = RewardDataset(recipe, rows)
-    for side, ids in zip(("chosen", "rejected"), dataset.encode(pair := dataset.train[0]), strict=True):
-        _show(f"{pair.where}, {side}, as the model sees it", ids, dataset.renderer)
+    texts = dataset.encode(row := dataset.train[0])
+    sides = ("chosen", "rejected") if len(texts) == 2 else ("the completion",)
+    for side, ids in zip(sides, texts, strict=True):
+        _show(f"{row.where}, {side}, as the model sees it", ids, dataset.renderer)
     _estimate(MemoryEstimate(recipe, dataset.longest), dataset.steps)
 
 
@@ -53,7 +55,9 @@ def preview_policy(recipe: PolicyRecipe, rows: Splits[PromptRow], unmade: Unmade
     first = prompts.train[0]
     _show(f"{first.row.where}, as the policy sees it", first.ids, prompts.renderer)
     for view in prompts.scorers:
-        if fit := view.renderer.completions(first.row.prompt, [EXAMPLE_COMPLETION], view.max_tokens):
+        if fit := view.renderer.completions(
+            first.row.prompt, [EXAMPLE_COMPLETION], view.max_tokens, first.row.template_kwargs
+        ):
             _show(f"As the reward model {view.name} sees it", fit.ids[0], view.renderer)
     _estimate(MemoryEstimate(recipe, prompts.longest, uses_critic), prompts.steps)
 
