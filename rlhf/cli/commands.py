@@ -1,19 +1,24 @@
-"""The commands that are a Python call and its printed result."""
+"""The commands that are a Python call and its printed result. Each imports its call, since torch is slow."""
 
+import atexit
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from rlhf.errors import RunFailed, UserError
-from rlhf.experiments.comparison import compare
-from rlhf.experiments.evaluation import eval_recipe, evaluate, find_run
 from rlhf.recipe.loading import load_recipe, shipped_recipes
 from rlhf.recipe.overrides import parse_flags, parse_value
 from rlhf.recipe.yaml_text import to_yaml
-from rlhf.reports.tables import print_samples
-from rlhf.reports.writing import report
 from rlhf.terminal import note, print_json, printable
+
+if TYPE_CHECKING:
+    from rlhf.runs.folder import Run
 
 
 def run_train(
@@ -42,10 +47,18 @@ def run_recipes() -> None:
         print(f"{name:<{width}}  {purpose} [{hardware}]")
 
 
+def _finished_run(path: str) -> "Run":
+    from rlhf.experiments.evaluation import find_run
+
+    if (run := find_run(Path(path))) is None:
+        raise UserError(f"{path} is not the folder of a finished run.")
+    return run
+
+
 def run_generate(run: str, prompt: list[str], samples: int, max_new_tokens: int | None, seed: int) -> None:
-    if (folder := find_run(Path(run))) is None:
-        raise UserError(f"{run} is not the folder of a finished run.")
-    if (task := folder.identity["task"]) in ("reward", "control"):
+    from rlhf.experiments.evaluation import eval_recipe
+
+    if (task := _finished_run(run).identity["task"]) in ("reward", "control"):
         hint = " Use `rlhf score` with it." if task == "reward" else ""
         raise UserError(f"{run} trained a {task} model, which writes no text.{hint}")
     recipe = eval_recipe(
@@ -53,6 +66,7 @@ def run_generate(run: str, prompt: list[str], samples: int, max_new_tokens: int 
     )
 
     from rlhf.experiments.generation import generate
+    from rlhf.reports.tables import print_samples
 
     prompts = [text for text in prompt for _ in range(samples)]
     before, after = (generate(str(model), recipe, prompts) for model in (recipe.against, recipe.model))
@@ -60,11 +74,17 @@ def run_generate(run: str, prompt: list[str], samples: int, max_new_tokens: int 
 
 
 def run_eval(run: str, data: str | None, json: bool, flags: list[str], **options: Any) -> None:
-    given = {key: value for key, value in options.items() if value is not None}
-    result = evaluate(run, parse_flags(flags) | given, data)
+    from rlhf.experiments.evaluation import evaluate
+
+    changes = parse_flags(flags) | _given(options)
     if json:
+        with _stdout_to_stderr():
+            result = evaluate(run, changes, data)
         print_json(result)
+        sys.stdout.flush()
+        atexit.register(os.dup2, 2, 1)  # It runs before those that the user's code has registered.
         return
+    result = evaluate(run, changes, data)
 
     from rlhf.reports.tables import evaluation_tables, headline_rows, print_table
 
@@ -83,13 +103,35 @@ def run_eval(run: str, data: str | None, json: bool, flags: list[str], **options
         print(f"- {verdict}")
 
 
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """For whatever the user's code prints: from Python, a C library or a child process."""
+    sys.stdout.flush()
+    stdout, saved = sys.stdout, os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
 def run_compare(recipe: str, sweep: list[str], dry_run: bool, flags: list[str], **options: Any) -> None:
-    given = {key: value for key, value in options.items() if value is not None}
-    folder = compare(recipe, parse_flags(flags), dry_run, sweep=_parse_sweeps(sweep), **given)
+    from rlhf.experiments.comparison import compare
+
+    folder = compare(recipe, parse_flags(flags), dry_run, sweep=_parse_sweeps(sweep), **_given(options))
     if dry_run:
         return
 
-    from rlhf.reports import comparison_tables as tables
+    from rlhf.reports import comparison as tables
     from rlhf.reports.tables import print_table
 
     result = folder.result
@@ -122,7 +164,7 @@ def _split(text: str) -> list[str]:
     source = f"[{text}]"
     try:
         listed: Any = yaml.compose(source, yaml.SafeLoader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         return []
     return [
         item.value if isinstance(item.value, str) else source[item.start_mark.index : item.end_mark.index]
@@ -131,25 +173,12 @@ def _split(text: str) -> list[str]:
 
 
 def run_report(runs: list[str], output: str | None) -> None:
+    from rlhf.reports.pages import report
+
     note(f"The report is {report(*runs, output=output)}")
 
 
 def run_push(run: str, repository: str, public: bool) -> None:
-    if (found := find_run(Path(run))) is None:
-        raise UserError(f"{run} is not the folder of a finished run.")
+    from rlhf.runs.push import push_model
 
-    from huggingface_hub import HfApi, get_token
-
-    if get_token() is None:
-        raise UserError("Log in to the Hub first, with `hf auth login` or HF_TOKEN.")
-    hub = HfApi()
-    try:
-        made = hub.create_repo(repository, private=not public, exist_ok=True)
-        is_allowed = public or hub.repo_info(made.repo_id).private
-        if is_allowed:
-            hub.upload_folder(repo_id=made.repo_id, folder_path=found.model)
-    except Exception as error:  # Its errors have no common base.
-        raise RunFailed(f"Cannot push to {repository}: {error}") from error
-    if not is_allowed:
-        raise UserError(f"{made.repo_id} exists and is public. Add --public to push to it.")
-    note(f"The model is at {made}")
+    note(f"The model is at {push_model(_finished_run(run).model, repository, public)}")
