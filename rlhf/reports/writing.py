@@ -1,3 +1,0 @@
-"""Moved to `rlhf.reports.pages`."""
-
-from rlhf.reports.pages import report as report
