@@ -15,6 +15,8 @@ Records = Iterator[tuple[str, Any]]
 
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_DEPTH = 64
+# NumPy prints an array's items with no commas between them.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|}\s+{""")
 
 
 class TableRow(dict[str, Any]):
@@ -62,8 +64,7 @@ def parsed(cell: Any, where: str) -> Any:
     except (ValueError, RecursionError):
         try:
             with warnings.catch_warnings(action="ignore"):
-                # NumPy prints an array's items on separate lines, with no commas.
-                printed = ast.literal_eval(re.sub(r"}\n\s*{", "}, {", text))
+                printed = ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
             value = json.loads(json.dumps(printed))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return cell

@@ -140,8 +140,8 @@ def _winner(record: Record) -> tuple[float, ...]:
 def _tally(record: Record) -> Tally:
     assert record.votes is not None
     counts, sides = [0, 0, 0], record.votes.sides
-    for name in record.votes.columns:
-        cell = parsed(record.vote(name), record.where)
+    for name in filter(record.holds, record.votes.columns):
+        cell = parsed(record.named(name, "data.votes"), record.where)
         for vote in cell if isinstance(cell, list) else [cell]:
             if (said := plain_vote(vote)) in sides:
                 counts[sides[said]] += 1

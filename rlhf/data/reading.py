@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, combinations
+from itertools import chain, combinations, filterfalse
 from statistics import fmean
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -62,6 +62,10 @@ class RowCounts:
         self.noted[remark] += 1
         self._first.setdefault(remark, where)
 
+    def note_unused(self, record: Record) -> None:
+        """Call it once the record has been read."""
+        self.unused_columns.update(dict.fromkeys(record.unused_columns()))
+
     @property
     def kept(self) -> int:
         return self.seen - self.dropped.total()
@@ -91,11 +95,15 @@ class RowCounts:
 def records(
     source: str, settings: ReadingSettings, split: str | None, usual: tuple[str, ...] = TRAIN_SPLITS
 ) -> Iterator[Record]:
-    record = None
+    # A row may lack an annotator's column, but one that no row has is a mistake.
+    record, unseen = None, settings.votes.columns if settings.votes else []
     for where, cells in counting(read_records(source, settings, split, usual), "Reading"):
         yield (record := Record(cells, where, settings.columns, settings.votes))
+        unseen = list(filterfalse(record.holds, unseen))
     if record is None:
         raise UserError(f"{source} has no rows.")
+    for name in unseen:
+        record.named(name, "data.votes")
 
 
 class Group(NamedTuple, Generic[Row]):
@@ -123,7 +131,7 @@ def grouped(
     for record in found:
         key = None if split_by is None else str(record.named(split_by, "data.split_by"))
         if rows := usable(record):
-            counts.unused_columns.update(dict.fromkeys(record.unused_columns()))
+            counts.note_unused(record)
             yield Group(rows, stable_hash(prompt_key(rows[0]) if key is None else key))
 
 

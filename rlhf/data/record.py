@@ -74,17 +74,13 @@ class Record:
                 f"{key} names {name}, but the columns here are {', '.join(self._given)}"
             ) from None
 
-    def vote(self, name: str) -> Any:
-        """A column of `data.votes`. A row may lack an annotator's key, but not all of them."""
-        assert self.votes is not None
+    def holds(self, name: str) -> bool:
+        """Whether `named` would find it."""
         try:
-            return self.named(name, "data.votes")
-        except UserError:
-            if self.is_table or not any(
-                plain_name(other.split(".")[0]) in self.cells for other in self.votes.columns
-            ):
-                raise
-            return None
+            look_up(self._given, name)
+        except KeyError:
+            return False
+        return True
 
     def mark_read(self, *names: str) -> None:
         self._read.update(names)

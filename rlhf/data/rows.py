@@ -1,5 +1,6 @@
 """The rows that trainers work with. `where` names a row's file and line, for messages."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +76,12 @@ class Pair:
 def feedback_kind(row: Pair | CompletionRow) -> str:
     """What a reward model's row is one of: pairs, thumbs or ratings."""
     return "pairs" if isinstance(row, Pair) else "thumbs" if isinstance(row.rating, bool) else "ratings"
+
+
+def fingerprint(row: Pair | CompletionRow) -> str:
+    """It finds a row again, without quoting it."""
+    text = json.dumps([row.prompt, row.completions, row.template_kwargs], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def as_messages(text: str | list[Message], role: str = "user") -> list[Message]:

@@ -15,6 +15,7 @@ from rlhf.errors import UserError
 from rlhf.experiments.curves import Axis, Curve, Log
 from rlhf.reports.charts import Chart, Series
 from rlhf.reports.metrics import DIAGNOSTICS, metric
+from rlhf.reports.mistakes import quoted_mistakes
 from rlhf.reports.tables import as_text, evaluation_tables, headline_rows, remarks, shortened
 from rlhf.runs.disk import read_object, write_text
 from rlhf.runs.folder import Run
@@ -96,7 +97,9 @@ def run_page(run: Run, summary: dict[str, Any] | None) -> str:
         ],
     }
     if summary and log.task == "reward":
-        return render("reward.html", **values, after=summary["eval"]["after"])
+        return render(
+            "reward.html", **values, after=summary["eval"]["after"], mistakes=quoted_mistakes(run, summary)
+        )
     if result := read_object(run.path / "eval.json"):
         values |= {"evaluation": evaluation_tables(result), "evaluated_with": result["keys"]}
     return render("run.html", **values, samples=LoggedSamples(run, summary))

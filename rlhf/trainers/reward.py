@@ -1,8 +1,9 @@
-"""`task: reward`: fit a Bradley-Terry reward model to preference pairs."""
+"""`task: reward`: fit a reward model to preference pairs, thumbs or ratings."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -12,17 +13,18 @@ from transformers import PreTrainedModel
 
 from rlhf.core.optimizer import BestWeights
 from rlhf.data.cursor import GroupedCursor, grouped_batches
-from rlhf.data.rows import Pair
+from rlhf.data.rows import Completion, CompletionRow, Pair, feedback_kind, fingerprint
 from rlhf.data.splits import Splits
 from rlhf.models.build import NewClassifier, build_model
-from rlhf.models.chat import Fitted
+from rlhf.models.chat import Fitted, RowRefused
 from rlhf.models.memory import MemoryEstimate
 from rlhf.models.packing import Ids
 from rlhf.recipe.schema import RewardRecipe
-from rlhf.rewards.bradley_terry import fit_temperature, preference_loss, wins
+from rlhf.rewards.bradley_terry import wins
+from rlhf.rewards.losses import Calibration, reward_loss
 from rlhf.rewards.model import CONFIG_KEY, RewardRenderer
 from rlhf.rewards.pair_batch import backward_pairs
-from rlhf.rewards.report_card import concerns, measure
+from rlhf.rewards.report_card import concerns
 from rlhf.trainers.base import Metrics
 from rlhf.trainers.datasets import FittedRows, describe_limit
 from rlhf.trainers.language import LanguageTrainer
@@ -33,9 +35,9 @@ REPEATED_COMPLETIONS = 32
 
 
 class RewardDataset:
-    """The pairs of a reward run. A batch is filled prompt by prompt."""
+    """The rows of a reward run. A batch is filled prompt by prompt."""
 
-    def __init__(self, recipe: RewardRecipe, rows: Splits[Pair]) -> None:
+    def __init__(self, recipe: RewardRecipe, rows: Splits[Any]) -> None:
         view = RewardRenderer.of(recipe.model, recipe.chat)
         self.renderer, self.limit = view.renderer, min(recipe.data.max_tokens, view.max_tokens)
         self.used_ids: set[int] = set()
@@ -43,26 +45,29 @@ class RewardDataset:
         """The ids that end a text."""
         limit = describe_limit(self.limit, "data.max_tokens")
         splits = {"training": rows.train, "validation": rows.validation, "evaluation": rows.eval}
-        fitted = [FittedRows(own, name, self._fit, limit, self._observe) for name, own in splits.items()]
+        fitted = [FittedRows(split, name, self.fit, limit, self._observe) for name, split in splits.items()]
         self.train, self.validation, self.eval = (split.rows for split in fitted)
         self.longest = max(split.longest for split in fitted)
 
         by_prompt: dict[str, list[int]] = defaultdict(list)
-        for index, pair in enumerate(self.train):
-            by_prompt[str(pair.prompt or pair.where)].append(index)
+        for index, row in enumerate(self.train):
+            by_prompt[str(row.prompt or row.where)].append(index)
         groups, wanted = list(by_prompt.values()), (recipe.epochs or 1) * len(self.train)
         self.cursor = GroupedCursor(groups, recipe.batch_size, recipe.seed)
         seen = accumulate(map(len, grouped_batches(groups, recipe.batch_size, recipe.seed)))
         self.steps = recipe.steps or next(step for step, count in enumerate(seen, start=1) if count >= wanted)
 
-    def encode(self, pair: Pair) -> list[Ids]:
-        """The chosen text and the rejected one, each with its prompt."""
-        fit = self._fit(pair)
+    def encode(self, row: Pair | CompletionRow) -> list[Ids]:
+        """Each completion with its prompt: the chosen and the rejected one, or the one that was rated."""
+        fit = self.fit(row)
         assert fit is not None
         return fit.ids
 
-    def _fit(self, pair: Pair) -> Fitted | None:
-        return self.renderer.completions(pair.prompt, pair.completions, self.limit, pair.template_kwargs)
+    def fit(self, row: Pair | CompletionRow, completions: list[Completion] | None = None) -> Fitted | None:
+        """The row's prompt with its completions, or with others."""
+        return self.renderer.completions(
+            row.prompt, completions or row.completions, self.limit, row.template_kwargs
+        )
 
     def _observe(self, texts: list[Ids]) -> None:
         self.used_ids.update(*texts)
@@ -74,11 +79,13 @@ class RewardTrainer(LanguageTrainer):
 
     best: BestWeights
 
-    def __init__(self, recipe: RewardRecipe, rows: Splits[Pair]) -> None:
+    def __init__(self, recipe: RewardRecipe, rows: Splits[Any]) -> None:
         super().__init__(recipe)
-        self.recipe, self.held_out, self.overlap = recipe, rows.held_out, rows.overlap
+        self.recipe, self.held_out = recipe, rows.held_out
+        self._overlapping, self._agreement = rows.overlapping, rows.agreement
         self.dataset = dataset = RewardDataset(recipe, rows)
         self.tokenizer, self.cursor, self.steps = dataset.renderer.tokenizer, dataset.cursor, dataset.steps
+        self.loss = reward_loss(recipe.loss, dataset.train)
 
         placement = self._plan_memory(MemoryEstimate(recipe, dataset.longest))
         source = NewClassifier(
@@ -91,121 +98,111 @@ class RewardTrainer(LanguageTrainer):
         """For the present weights, by the name of the split."""
 
     def training_step(self) -> Metrics:
-        pairs = [self.dataset.train[index] for index in self.cursor.next_batch()]
-        texts = [self.dataset.encode(pair) for pair in pairs]
+        rows = [self.dataset.train[index] for index in self.cursor.next_batch()]
+        texts = [self.dataset.encode(row) for row in rows]
 
         def loss(scores: Tensor, indices: np.ndarray) -> Tensor:
-            # Over the largest batch, so that a pair weighs the same in a batch that is not full.
-            return self._loss(scores, [pairs[index] for index in indices]).sum() / self.recipe.batch_size
+            # Over the largest batch, so that a row weighs the same in a batch that is not full.
+            return self.loss(scores, [rows[index] for index in indices]).sum() / self.recipe.batch_size
 
         scores = backward_pairs(self.scorer, texts, loss)
-        leads = scores[:, 0] - scores[:, 1]
         metrics = {
-            "loss": float(self._loss(scores, pairs).mean()),
-            "accuracy": float(wins(leads).mean()),
-            "margin": float(leads.mean()),
-            "pairs": len(pairs),
-            "tokens": sum(len(ids) for pair in texts for ids in pair),
+            "loss": float(self.loss(scores, rows).mean()),
+            **self.loss.metrics(scores, rows),
+            self.loss.unit: len(rows),
+            "tokens": sum(len(ids) for row in texts for ids in row),
             "grad_norm": self.optimizer.step(),
         }
         self._scores.clear()
         return metrics | self._validate(self.steps_done + 1)
 
-    def _loss(self, scores: Tensor, pairs: Sequence[Pair]) -> Tensor:
-        """[pairs, 2] → [pairs]"""
-        settings, (chosen, rejected) = self.recipe.loss, scores.T
-        scale: float | None = settings.margin_scale
-        margins = scores.new_tensor(
-            [pair.margin if scale is None else scale * (pair.margin + pair.score_gap) for pair in pairs]
-        )
-        targets = scores.new_tensor([0.5 if pair.tie else 1 - settings.label_smoothing for pair in pairs])
-        return (
-            preference_loss(chosen - rejected - margins, targets)
-            + settings.centring * (chosen + rejected) ** 2
-        )
-
     def _validate(self, step: int) -> Metrics:
         every, is_last = self.recipe.validate_every or math.ceil(self.steps / VALIDATIONS), step == self.steps
         if not self.dataset.validation or (step % every and not is_last):
             return {}
-        leads = self._leads("validation")
-        _, loss = fit_temperature(leads)
+        calibration, scores = self.calibration, self._split_scores("validation")
+        accuracy = self.loss.metrics(calibration(scores), self.dataset.validation).get("accuracy")
         if self.recipe.keep == "best" and step <= self.steps:
-            self.best.update(loss, step, is_last)
+            assert calibration.loss is not None
+            self.best.update(calibration.loss, step, is_last)
             if is_last and self.best.step != step:
                 self._scores.clear()
-        return {"validation_loss": loss, "validation_accuracy": float(wins(leads).mean())}
+        return {"validation_loss": calibration.loss, "validation_accuracy": accuracy}
+
+    @property
+    def calibration(self) -> Calibration:
+        """Of the present weights, on the validation rows."""
+        rows = self.dataset.validation
+        return self.loss.calibrate(self._split_scores("validation"), rows) if rows else Calibration()
 
     def evaluate(self) -> Metrics:
-        """On the held-out pairs, after calibration on the validation pairs."""
-        figures = measure(self.dataset.eval, self._split_scores("eval"), self.temperature) | {
+        """On the held-out rows, after calibration on the validation rows."""
+        rows, calibration = self.dataset.eval, self.calibration
+        figures = self.loss.figures(self._split_scores("eval"), rows, calibration) | {
+            "feedback": feedback_kind(rows[0]),
+            "temperature": calibration.temperature,
             "repetition_wins": self._repetition_wins(),
             "held_out": self.held_out,
-            "overlap": self.overlap,
+            "overlap": sum(row.where in self._overlapping for row in rows),
             "validation_rows": len(self.dataset.validation),
             "kept_step": self.best.kept_step(self.steps_done),
+            **self._agreement,
         }
         return figures | {"concerns": concerns(figures)}
 
     def findings(self) -> dict[str, Any]:
-        return {"mistakes": self._mistakes(MISTAKES_SHOWN)}
-
-    def _mistakes(self, count: int) -> list[dict[str, Any]]:
-        """The held-out pairs that it gets wrong with most confidence. No completion appears twice."""
+        """The held-out rows that it gets most wrong, by their hashes. No completion appears twice."""
         found: list[dict[str, Any]] = []
         shown: set[str] = set()
-        doubts, indices = (-self._leads("eval") / self.temperature).sigmoid().sort(descending=True)
-        for doubt, pair in zip(
-            doubts.tolist(), map(self.dataset.eval.__getitem__, indices.tolist()), strict=True
-        ):
-            if doubt > 0.5 and len(found) < count and shown.isdisjoint(map(str, pair.completions)):
-                texts = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
-                found.append(texts | {"confidence": doubt})
-                shown.update(map(str, pair.completions))
-        return found
-
-    @property
-    def temperature(self) -> float:
-        return fit_temperature(self._leads("validation"))[0] if self.dataset.validation else 1.0
+        rows, logits = self.dataset.eval, self.calibration(self._split_scores("eval"))
+        for index, prediction in self.loss.mistakes(logits, rows).items():
+            row = rows[index]
+            if len(found) < MISTAKES_SHOWN and shown.isdisjoint(map(str, row.completions)):
+                rating = {} if isinstance(row, Pair) else {"rating": row.rating}
+                found.append({"row": fingerprint(row)} | prediction | rating)
+                shown.update(map(str, row.completions))
+        return {"mistakes": found}
 
     def _repetition_wins(self) -> float | None:
-        """How often a completion said twice beats itself said once."""
+        """How often a good completion said twice beats itself said once."""
+        lowest = min((row.rating or 0 for row in self.dataset.eval if not isinstance(row, Pair)), default=0)
         rows = {
-            (str(pair.prompt), pair.chosen): pair
-            for pair in self.dataset.eval
-            if isinstance(pair.chosen, str)
+            (str(row.prompt), row.completions[0]): row
+            for row in self.dataset.eval
+            if isinstance(row.completions[0], str) and (isinstance(row, Pair) or row.rating != lowest)
         }
-        spaced = list(rows.values())[:: math.ceil(len(rows) / REPEATED_COMPLETIONS) or 1]
-        fit = self.dataset.renderer.completions
-        fits = [
-            fit(pair.prompt, [f"{pair.chosen} {pair.chosen}", pair.chosen], self.dataset.limit)
-            for pair in spaced
-        ]
-        scores = self._scored([found.ids for found in fits if found])
-        return float(wins(scores[:, 0] - scores[:, 1]).mean()) if len(scores) else None
+        spaced = list(rows.items())[:: math.ceil(len(rows) / REPEATED_COMPLETIONS) or 1]
+        texts = []
+        for (_, text), row in spaced:
+            with suppress(
+                RowRefused
+            ):  # Twice the text may hold what a template cannot, such as two thoughts.
+                if fit := self.dataset.fit(row, [f"{text} {text}", text]):
+                    texts.append(fit.ids)
+        if not texts:
+            return None
+        twice, once = self._scored(texts).T
+        return float(wins(twice - once).mean())
 
     def after_loading(self) -> None:
         super().after_loading()
         self._scores.clear()
 
     def _config_setter(self) -> Callable[[PreTrainedModel], None]:
-        offset = float(self._split_scores("validation" if self.dataset.validation else "eval").mean())
-        chat = self.recipe.chat.model_dump(mode="json", exclude={"template"})  # The tokenizer holds that.
-        section = {"offset": offset, "temperature": self.temperature, "chat": chat}
+        scores = self._split_scores("validation" if self.dataset.validation else "eval")
+        chat = self.dataset.renderer.chat.model_dump(
+            mode="json", exclude={"template"}
+        )  # The tokenizer has it.
+        section = self.loss.saved(self.calibration, scores) | {"chat": chat}
         return lambda model: setattr(model.config, CONFIG_KEY, section)
 
-    def _leads(self, split: str) -> Tensor:
-        """[pairs]"""
-        chosen, rejected = self._split_scores(split).T
-        return chosen - rejected
-
     def _split_scores(self, split: str) -> Tensor:
-        """[pairs, 2]"""
+        """[rows, completions in a row]"""
         if split not in self._scores:
-            pairs = self.dataset.validation if split == "validation" else self.dataset.eval
-            self._scores[split] = self._scored([self.dataset.encode(pair) for pair in pairs])
+            rows = self.dataset.validation if split == "validation" else self.dataset.eval
+            self._scores[split] = self._scored([self.dataset.encode(row) for row in rows])
         return self._scores[split]
 
-    def _scored(self, pairs: list[list[Ids]]) -> Tensor:
-        """[pairs, 2]"""
-        return self.scorer.score_together([ids for pair in pairs for ids in pair]).cpu().view(-1, 2)
+    def _scored(self, rows: list[list[Ids]]) -> Tensor:
+        """[rows, texts in a row]"""
+        return self.scorer.score_together([ids for texts in rows for ids in texts]).cpu().view(len(rows), -1)

@@ -50,18 +50,6 @@ def parquet(rows):
     return file.getvalue()
 
 
-@pytest.fixture
-def shown(capsys):
-    """What `rlhf data` prints: its rows, and its report."""
-
-    def shown(path, *flags):
-        status, printed = main(["data", str(path), *flags]), capsys.readouterr()
-        assert status == 0, printed.err
-        return [json.loads(line) for line in printed.out.splitlines()], printed.err
-
-    return shown
-
-
 UNDERSTOOD = [ROWS[0] | {"prompt": [user(ROWS[0]["prompt"])]}] * 2
 FILES = {
     "a.parquet": parquet(ROWS),
@@ -75,6 +63,12 @@ FILES = {
     "excel.CSV": table(";", (" Prompt", "Chosen ", "REJECTED")).encode("utf-8-sig"),
     "typed.csv": ("prompt, chosen, rejected" + '\n"Say ""thé"",\nplease; now", 007, "NA"' * 2).encode(),
     "a.tsv": table("\t").encode(),
+    "tabs.txt": table("\t").encode(),
+    "lines.txt": LINES.encode(),
+    "titled.csv": ("Our pairs, second round\n\n" + table(";")).encode(),
+    "wrapped.json": json.dumps({"count": 2, "authors": [{"name": "x"}], "items": ROWS}, indent=1).encode(),
+    "nested.json": json.dumps({"result": {"rows": ROWS}}).encode(),
+    "printed.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
 }
 
 
@@ -222,6 +216,11 @@ def test_a_row_past_the_limit_is_refused(tmp_path, name):
         ("a.csv", b"ask,good,bad\nq,a,b\n", r"ask, good, bad\. data\.columns"),
         ("a.csv", b"chosen,rejected\na,b\nYes, I do,no\n", "row 3: 3 cells under 2 headings"),
         ("a.csv", b'chosen,rejected\n"a,b\nc,d\n', "row 2: not valid CSV"),
+        ("a.csv", b'chosen,rejected\n"a\nb",c\n\nd,e,f\n', r"row 4 \(line 5\): 3 cells"),
+        ("a.json", b'{"train": [{"chosen": "a"}], "test": [{"chosen": "b"}]}', "train, test each hold"),
+        ("a.jsonl", b'{"chosen": "a", "chosen": "b"}', "chosen has two values"),
+        ("deep.jsonl", b'{"chosen": ' + b"[" * 500 + b"]" * 500 + b"}", "nested"),
+        ("deep.json", b"[" * 9000, "nested"),
         ("a.xlsx", b"", "as a workbook.*CSV UTF-8"),
         ("a.ods", b"", r"must be a \.jsonl.*CSV UTF-8"),
     ],

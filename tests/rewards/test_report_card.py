@@ -1,11 +1,16 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 from rlhf.data.rows import Pair
 from rlhf.rewards.bradley_terry import calibration_error, fit_temperature
-from rlhf.rewards.report_card import accuracy_interval, measure
+from rlhf.rewards.losses import platt_scaling
+from rlhf.rewards.report_card import accuracy_interval, concordance, measure
 
 
 @pytest.mark.parametrize("temperature", [0.5, 3])
@@ -45,3 +50,16 @@ def test_the_length_figures():
     assert (found["shorter_won_accuracy"], found["shorter_won_pairs"]) == (0.5, 2)
     ranks = np.corrcoef([6, 1.5, 4, 7, 1.5, 8, 4, 4], [5, 3, 4, 6, 8, 7, 2, 1])
     assert found["length_correlation"] == pytest.approx(ranks[0, 1])
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 3)), min_size=2, max_size=12))
+def test_concordance_is_the_share_of_rightly_ordered_pairs(rows):
+    outcomes = [(np.sign(a - b) + 1) / 2 for (a, high), (b, low) in permutations(rows, 2) if high > low]
+    assert concordance(*np.array(rows).T) == (pytest.approx(np.mean(outcomes)) if outcomes else None)
+
+
+def test_platt_scaling_recovers_the_line_that_made_the_thumbs():
+    torch.manual_seed(0)
+    scores = 4 * torch.randn(20_000)
+    found = platt_scaling(scores, (torch.rand(20_000) < ((scores + 3) / 2).sigmoid()).float())
+    assert (found.temperature, found.offset) == pytest.approx((2, -3), rel=0.05)

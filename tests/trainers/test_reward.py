@@ -275,3 +275,20 @@ def test_the_cards_mistakes_are_text_and_stay_out_of_the_shared_model(reward_rec
         "&lt;script&gt;Q1" in page and "&lt;b&gt;7!" in page and "<script" not in page and "<b>" not in page
     )
     assert "Q1" not in (run.model / "README.md").read_text()
+    files = [path for path in run.path.rglob("*") if path.is_file()]
+    assert [
+        path.name
+        for path in files
+        if b"script&gt;Q1" in path.read_bytes() or b"<script>Q1" in path.read_bytes()
+    ] == ["report.html"]
+
+    run.report.unlink()  # The text is found again in the data,
+    assert rlhf.report(run.path).read_text() == page
+    (tmp_path / "wrong.jsonl").unlink()  # or in the page.
+    assert rlhf.report(run.path).read_text() == page
+    run.report.unlink()
+    assert "data have moved or changed" in rlhf.report(run.path).read_text()
+
+    released = run.summary | {"mistakes": [wrong[0] | {"confidence": 0.9}]}
+    (run.path / "summary.json").write_text(json.dumps(released))
+    assert "&lt;b&gt;7!" in rlhf.report(run.path).read_text()
