@@ -10,7 +10,6 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import nn
 from transformers import (
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -22,14 +21,22 @@ from rlhf.models.backbone import freeze_lower_layers, recompute_activations
 from rlhf.models.checks import choose_paths
 from rlhf.models.hardware import TOO_ROUGH_IN_BF16
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.loading import load_config, load_model, quiet_transformers
+from rlhf.models.loading import (
+    causal_lm_class,
+    load_config,
+    load_model,
+    load_with_new_head,
+    quiet_transformers,
+)
 from rlhf.models.lora import (
     Adapted,
     add_adapters,
     load_adapted_language_model,
     load_merged_classifier,
+    merge,
     switch_off_adapters,
 )
+from rlhf.models.multimodal import freeze_towers, text_backbone
 from rlhf.models.placement import Placement, Skeleton
 from rlhf.models.policy import Critic
 from rlhf.models.scorer import Scorer
@@ -75,23 +82,26 @@ def build_model(
     `reference` adds a frozen copy of the model at step 0, and `critic` makes a critic for it. With LoRA the
     three are modules over one set of frozen weights.
     """
-    module, own_adapter = source.load(keep_adapter=bool(training and training.lora))
+    module, loaded_adapter = source.load(keep_adapter=bool(training and training.lora))
     model, is_classifier = module.model, isinstance(module, Scorer)
     if training is None:
         if is_classifier and model.config.model_type in TOO_ROUGH_IN_BF16:
             placement = replace(placement, dtype=torch.float32)
-        module.set_passes(placement.frozen(module, model.base_model))
+        module.set_passes(placement.frozen(module, text_backbone(model)))
         return BuiltModel(module, placement)
 
-    freeze_lower_layers(model.base_model, training.freeze)
+    freeze_towers(model)
+    freeze_lower_layers(text_backbone(model), training.freeze)
     adapted = None
     if lora := training.lora:
-        adapted = _continued(own_adapter, lora) if own_adapter else add_adapters(model, lora, is_classifier)
+        adapted = (
+            _continued(loaded_adapter, lora) if loaded_adapter else add_adapters(model, lora, is_classifier)
+        )
 
     built = BuiltModel(module, placement)
     if reference:
         built.reference = placement.copy(module, trainable=False)
-        if lora and not own_adapter:
+        if lora and not loaded_adapter:
             switch_off_adapters(built.reference)
     built.critic = critic(module) if critic else None
     built.to_save = Skeleton(adapted or model)
@@ -100,26 +110,26 @@ def build_model(
 
         fetch = partial(gathered, dtype=placement.dtype)
         built.gather = partial(Skeleton(module).filled, fetch, placement.device)
-    _place_for_training(built, training)
+    _prepare_for_training(built, training)
     return built
 
 
-def _place_for_training(built: BuiltModel[Model], recipe: LanguageRecipe) -> None:
+def _prepare_for_training(built: BuiltModel[Model], recipe: LanguageRecipe) -> None:
     module, critic, placement = built.module, built.critic, built.placement
     separate = critic.backbone if critic else None
-    bases = [module.model.base_model, *([separate.layers] if separate else [])]
-    for base in bases if recipe.activation_checkpointing else ():
-        recompute_activations(base)
+    backbones = [text_backbone(module.model), *([text_backbone(separate.layers)] if separate else [])]
+    for backbone in backbones if recipe.activation_checkpointing else ():
+        recompute_activations(backbone)
 
     modules: list[nn.Module] = [module, *([critic] if critic else [])]
     groups = partial(_parameter_groups, module.model, critic, recipe)
-    passes, built.optimizer = placement.trainable(modules, bases, groups, recipe.optimizer)
+    passes, built.optimizer = placement.trainable(modules, backbones, groups, recipe.optimizer)
     module.set_passes(passes)
     if separate:
         separate.passes = passes
     # Last, so that a weight that it shares has its fp32 value kept before it is rounded.
     if built.reference:
-        built.reference.set_passes(placement.frozen(built.reference, built.reference.model.base_model))
+        built.reference.set_passes(placement.frozen(built.reference, text_backbone(built.reference.model)))
 
 
 def _parameter_groups(model: PreTrainedModel, critic: Critic | None, recipe: LanguageRecipe) -> Groups:
@@ -158,7 +168,9 @@ def critic_from_policy(policy: LanguageModel, placement: Placement, recipe: Poli
         return Critic(weight)
     if recipe.lora:
         return Critic(weight, backbone=placement.copy(policy.backbone, trainable=True))
-    return Critic(weight, backbone=copy.deepcopy(policy.backbone).requires_grad_(True))
+    backbone = copy.deepcopy(policy.backbone)
+    text_backbone(backbone.layers).requires_grad_(True)
+    return Critic(weight, backbone=backbone)
 
 
 @dataclass(frozen=True)
@@ -174,9 +186,9 @@ class CausalLM:
     def load(self, keep_adapter: bool) -> tuple[LanguageModel, Adapted | None]:
         adapted = load_adapted_language_model(self.name) if adapter_base(self.name) else None
         if adapted is None:
-            model = load_model(AutoModelForCausalLM, self.name)
+            model = load_model(causal_lm_class(load_config(self.name)), self.name)
         else:
-            model = adapted.get_base_model() if keep_adapter else adapted.merge_and_unload().requires_grad_()
+            model = adapted.get_base_model() if keep_adapter else merge(adapted).requires_grad_()
         language_model = LanguageModel(model, self.temperature)
         choose_paths(language_model, self.longest)
         if self.check:
@@ -232,7 +244,7 @@ class NewClassifier:
         config = load_config(self.name)
         is_trained = config.num_labels == 1 and "SequenceClassification" in str(config.architectures)
         config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, None
-        model = load_model(AutoModelForSequenceClassification, self.name, new_head=True, config=config)
+        model, _ = load_with_new_head(self.name, config=config)
         if not is_trained and isinstance(getattr(model, "score", None), nn.Linear):
             nn.init.normal_(model.score.weight, std=(model.score.in_features + 1) ** -0.5)
         self._choose_pad_token(model)

@@ -1,7 +1,7 @@
 """Models and tokenizers from a folder or the Hub. No remote code runs, and no pickle can run any."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
@@ -12,12 +12,17 @@ import transformers
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from rlhf.errors import UserError
+from rlhf.hub import model_revision
 from rlhf.recipe.paths import adapter_base, check_model_exists
 
 # Beside our adapters, the config of the whole model. As config.json, it would pass for a model's folder.
@@ -43,7 +48,9 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
     check_model_exists(name)
     try:
         with quiet_transformers():
-            return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+            return auto_class.from_pretrained(
+                name, revision=model_revision(name), trust_remote_code=False, **options
+            )
     except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
         raise _cannot_load(name, error) from error
 
@@ -66,24 +73,48 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(auto_class: Any, name: str, new_head: bool = False, **options: Any) -> PreTrainedModel:
-    """In fp32 and in main memory, with dropout off. Only a `new_head` may lack weights."""
-    options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": new_head}
-    model, report = _load(auto_class, name, **options)
-    missing = sorted(report["missing_keys"])
-    if new_head:
-        missing = [key for key in missing if key.startswith(model.base_model_prefix) and "pooler" not in key]
-    if missing:
-        raise UserError(
-            f"The model {name!r} is not a trained {type(model).__name__}: it has no {missing[0]}. "
-            "A policy must be a causal language model, and a reward a trained sequence classifier."
-        )
+def causal_lm_class(config: Any) -> Any:
+    """The auto class that opens a language model. Most multimodal ones have no class for their text alone."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        return AutoModelForCausalLM
+    return AutoModelForMultimodalLM if is_multimodal(config) else AutoModelForCausalLM
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether the model also has a vision or audio tower."""
+    return bool(config.sub_configs.keys() & {"text_config", "vision_config", "audio_config"})
+
+
+def load_model(auto_class: Any, name: str, **options: Any) -> PreTrainedModel:
+    """In fp32 and in main memory, with dropout off."""
+    model, report = _load(auto_class, name, dtype=torch.float32, output_loading_info=True, **options)
+    _refuse_missing(name, model, report["missing_keys"])
     return model.eval()
 
 
-def load_shapes(auto_class: Any, name: str) -> PreTrainedModel:
+def load_with_new_head(name: str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
+    """The same as a sequence classifier, with the names of the head's weights that start at random."""
+    options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = _load(AutoModelForSequenceClassification, name, **options)
+    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    _refuse_missing(
+        name, model, {key for key in new if key.startswith(model.base_model_prefix) and "pooler" not in key}
+    )
+    return model.eval(), new
+
+
+def _refuse_missing(name: str, model: PreTrainedModel, missing: Collection[str]) -> None:
+    if missing:
+        raise UserError(
+            f"The model {name!r} is not a trained {type(model).__name__}: it has no {min(missing)}. "
+            "A policy must be a causal language model, and a reward a trained sequence classifier."
+        )
+
+
+def load_shapes(name: str, with_lm_head: bool) -> PreTrainedModel:
     """The model with weights that take no memory."""
     config = load_config(name)
+    auto_class = causal_lm_class(config) if with_lm_head else AutoModel
     try:
         with torch.device("meta"), quiet_transformers():
             return auto_class.from_config(config, trust_remote_code=False)

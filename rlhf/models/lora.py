@@ -1,26 +1,40 @@
-"""LoRA, through peft. The adapters go into the model in place, so every path runs them.
+"""LoRA, through peft. The adapters are added to the model in place, so every path runs them.
 
 peft is imported on first use, since that takes a second.
 """
 
+import math
 import re
+import warnings
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForMultimodalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError
-from rlhf.models.loading import MODEL_CONFIG, load_model, load_tokenizer, quiet_transformers
+from rlhf.models.loading import (
+    MODEL_CONFIG,
+    causal_lm_class,
+    is_multimodal,
+    load_config,
+    load_model,
+    load_tokenizer,
+    load_with_new_head,
+    quiet_transformers,
+)
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LoraSettings
 
 Adapted = Any
 """peft's wrapper around a model, which saves and merges its adapters."""
+Shapes = dict[str, list[int]]
+# With save_embedding_layers, peft writes these once more, under names that it does not read.
+_SECOND_COPY = re.compile(r"\.modules_to_save\.|\.token_adapter\.trainable_tokens_delta")
 _HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
@@ -59,47 +73,143 @@ def save_adapter_and_merge(adapted: Adapted, folder: Path, with_embeddings: bool
     adapted.save_pretrained(str(folder), save_embedding_layers=with_embeddings)
     adapted.config.to_json_file(folder / MODEL_CONFIG)
     (folder / "README.md").unlink(missing_ok=True)  # peft's card is an empty form.
-    return adapted.merge_and_unload()
+    return merge(adapted)
+
+
+def merge(adapted: Adapted) -> PreTrainedModel:
+    """The plain model that computes what `adapted` does."""
+    from peft.tuners.lora import LoraLayer
+
+    model = adapted.get_base_model()
+    if getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings() is not None:
+        # Merged into a tied weight, an adapter on the embeddings would change the head too, and the reverse.
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if isinstance(layer, LoraLayer):
+                tied = layer.get_base_layer().weight
+                layer.get_base_layer().weight = nn.Parameter(tied.detach().clone(), tied.requires_grad)
+    model = adapted.merge_and_unload()
+    if (head := model.get_output_embeddings()) and head.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
 
 
 def holds_embeddings(folder: str) -> bool:
     """As an adapter does whose training added tokens."""
-    return any("lora_" not in name for name in _read_adapter(folder))
+    return any("lora_" not in name for name in _stored_shapes(folder))
 
 
 def load_adapted_language_model(folder: str) -> Adapted:
     """The adapter's base model, with the adapter in it and trainable."""
-    return _load_adapter(load_model(AutoModelForCausalLM, str(adapter_base(folder))), folder)
+    base, shapes = str(adapter_base(folder)), _stored_shapes(folder)
+    config = load_config(base)
+    # A multimodal model's layers have other names in the class for its text alone.
+    is_whole = is_multimodal(config) and any(".language_model." in key for key in shapes)
+    model = load_model(AutoModelForMultimodalLM if is_whole else causal_lm_class(config), base)
+    return _load_adapter(model, folder, shapes, set())
 
 
 def load_merged_classifier(folder: str) -> PreTrainedModel:
     """The adapter's base model, with the adapter merged in."""
-    heads = [cells for key, cells in _read_adapter(folder).items() if _HEAD_WEIGHT.search(key)]
+    shapes = _stored_shapes(folder)
+    heads = [shape for key, shape in shapes.items() if _HEAD_WEIGHT.search(key)]
     if not heads:
         raise UserError(
             f"The adapter {folder!r} holds no score head. Train it with peft's task type SEQ_CLS."
         )
-    base, labels = str(adapter_base(folder)), len(heads[0])
-    model = load_model(AutoModelForSequenceClassification, base, new_head=True, num_labels=labels)
+    model, new_weights = load_with_new_head(str(adapter_base(folder)), num_labels=heads[0][0])
     model.config.get_text_config().pad_token_id = load_tokenizer(folder).pad_token_id
-    return _load_adapter(model, folder).merge_and_unload().eval()
+    return merge(_load_adapter(model, folder, shapes, new_weights)).eval()
 
 
-def _load_adapter(model: PreTrainedModel, folder: str) -> Adapted:
-    from peft import PeftConfig, PeftModel
+@torch.no_grad()
+def _load_adapter(model: PreTrainedModel, folder: str, shapes: Shapes, new_weights: set[str]) -> Adapted:
+    """The whole adapter, or an error. It must supply `new_weights`, which the base's files do not hold."""
+    from peft import PeftConfig, get_peft_model
 
-    _read_adapter(folder)
-    if (kind := PeftConfig.from_pretrained(folder).peft_type) != "LORA":
-        raise UserError(f"The adapter {folder!r} is of type {kind.value}, and only LoRA is supported.")
-    with quiet_transformers():
-        if (tokens := len(load_tokenizer(folder))) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(tokens, mean_resizing=False)
-        return PeftModel.from_pretrained(model, folder, is_trainable=True, torch_device="cpu").eval()
+    def refusal(cause: str) -> UserError:
+        return UserError(f"The adapter {folder!r} does not fit its base {adapter_base(folder)!r}: {cause}")
 
-
-def _read_adapter(folder: str) -> dict[str, torch.Tensor]:
+    config = PeftConfig.from_pretrained(folder)
+    if config.peft_type != "LORA":
+        raise UserError(
+            f"The adapter {folder!r} is of type {config.peft_type.value}, and only LoRA is supported."
+        )
+    config.inference_mode = False
+    # What the adapter must supply starts as NaN, so that it shows if it is left out.
+    for name in new_weights:
+        model.get_parameter(name).fill_(math.nan)
+    new_weights = new_weights | _resize_embeddings(model, folder, shapes)
     try:
-        return load_file(Path(folder, "adapter_model.safetensors"))
+        with warnings.catch_warnings(action="ignore"):  # peft only warns of what is refused below.
+            adapted = get_peft_model(model, config)
+            renamed = getattr(model, "_checkpoint_conversion_mapping", None)
+            report = adapted.load_adapter(
+                folder, "default", is_trainable=True, torch_device="cpu", key_mapping=renamed
+            )
+    except KeyError as error:
+        raise refusal(f"it lacks {_short(error.args[0])}.") from error
+    except (RuntimeError, ValueError) as error:
+        lines = [line.strip() for line in str(error).splitlines()]
+        raise refusal(_short(next((line for line in lines if "mismatch" in line), lines[0]))) from error
+    if unexpected := [key for key in report.unexpected_keys if not _SECOND_COPY.search(key)]:
+        raise refusal(f"the base has nothing for its {_short(min(unexpected))}.")
+    if report.missing_keys:
+        raise refusal(f"it lacks {_short(min(report.missing_keys))}.")
+    for name in sorted(new_weights):
+        if attrgetter(name)(model).isnan().any():
+            raise refusal(
+                f"neither holds all of {name}. Save the adapter with its head in modules_to_save and, "
+                "if it adds tokens, with save_embedding_layers=True."
+            )
+    for parameter in model.parameters() if new_weights else ():
+        parameter.nan_to_num_(0.0)  # In the originals that peft keeps beside the modules that it saves.
+    return adapted.eval()
+
+
+def _resize_embeddings(model: PreTrainedModel, folder: str, shapes: Shapes) -> set[str]:
+    """To the vocabulary that the adapter was trained with. Returns the weights that got new rows, of NaN."""
+    names = {module: name for name, module in model.named_modules()}
+    table, base = model.get_input_embeddings(), str(adapter_base(folder))
+    stored = re.compile(
+        rf"\.{names[table].rpartition('.')[2]}\.((base_layer|token_adapter|original_module)\.)*weight$"
+    )
+    size, before = (
+        next((shape[0] for key, shape in shapes.items() if stored.search(key)), None),
+        len(table.weight),
+    )
+    has_tokenizer = Path(folder, "tokenizer_config.json").exists()
+    if size is not None and size > before and not has_tokenizer and size > len(load_tokenizer(base)):
+        raise UserError(
+            f"The adapter {folder!r} adds tokens to {base!r}. Save its tokenizer in the same folder."
+        )
+    tokens = len(load_tokenizer(folder)) if has_tokenizer else 0
+    # Some bases have a token past their own table, which no adapter is to blame for.
+    if tokens > (size or before) and tokens > len(load_tokenizer(base)):
+        raise UserError(
+            f"The adapter {folder!r} has a tokenizer of {tokens:,} tokens, and embeddings for "
+            f"{size or before:,}. Save it with save_embedding_layers=True."
+        )
+    if size is None or size == before:
+        return set()
+    with quiet_transformers():
+        model.resize_token_embeddings(size, mean_resizing=False)
+    names = {module: name for name, module in model.named_modules()}
+    tables = list(filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]))
+    for module in tables:
+        module.weight[before:] = math.nan
+    return {f"{names[module]}.weight" for module in tables}
+
+
+def _short(text: str) -> str:
+    """With keys as the base model names them."""
+    return re.sub(r"base_model\.model\.|\.default\b", "", text)
+
+
+def _stored_shapes(folder: str) -> Shapes:
+    """From the file's header, with no weight read."""
+    try:
+        with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot load the adapter {folder!r}: {error}") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rlhf.core.token_budget import TO_SAVE_MEMORY
 from rlhf.errors import UserError
@@ -15,6 +15,7 @@ from rlhf.models.hardware import compute_dtype, default_device
 from rlhf.models.head import CHUNK_CELLS, KEPT_CELLS
 from rlhf.models.loading import load_shapes
 from rlhf.models.lora import adapter_size
+from rlhf.models.multimodal import freeze_towers, text_backbone
 from rlhf.models.packing import Ids
 from rlhf.parallel.collectives import gather
 from rlhf.parallel.process_group import launcher_asks_for_fsdp, local_processes
@@ -69,11 +70,11 @@ def decode_batches(
     model: PreTrainedModel, prompts: list[Ids], new_tokens: int, share: float
 ) -> list[list[int]]:
     """Indices of `prompts`, longest first, in groups whose cache fits that share of its memory."""
-    cells = int(share * cache_memory(model.device)) // cache_bytes(model.config, model.dtype)
+    tokens = int(share * cache_memory(model.device)) // cache_bytes(model.config, model.dtype)
     waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     batches = []
     while waiting:
-        count = min(max(cells // (len(prompts[waiting[0]]) + new_tokens), 1), MAX_DECODE_ROWS)
+        count = min(max(tokens // (len(prompts[waiting[0]]) + new_tokens), 1), MAX_DECODE_ROWS)
         batches.append(waiting[:count])
         waiting = waiting[count:]
     return batches
@@ -85,17 +86,16 @@ class MemoryEstimate:
     def __init__(self, recipe: LanguageRecipe, longest: int, uses_critic: bool = False) -> None:
         """`longest` is in tokens."""
         self.recipe, self.longest, self.device = recipe, longest, default_device()
-        model = load_shapes(
-            AutoModel if isinstance(recipe, RewardRecipe) else AutoModelForCausalLM, recipe.model
-        )
+        model = load_shapes(recipe.model, with_lm_head=not isinstance(recipe, RewardRecipe))
         self.config, self.size = model.config, _count(model)
         self.dtype = compute_dtype(recipe.precision, self.device, self.config.model_type)
-        freeze_lower_layers(model.base_model, recipe.freeze)
+        freeze_towers(model)
+        freeze_lower_layers(text_backbone(model), recipe.freeze)
         trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         self.trained = adapter_size(model, recipe.lora) if recipe.lora else trainable
         self.frozen = self.size - (0 if recipe.lora else trainable)
         self._shared = 0
-        """Frozen weights that whole models have in common, and sharded ones each have their own of."""
+        """Frozen weights that whole models have in common, and sharded ones each have a copy of."""
         self._backbones, self._table = 1, _count(model.get_input_embeddings())
         if isinstance(recipe, DpoRecipe) or (
             isinstance(recipe, PolicyRecipe) and recipe.reference_kl.coefficient
@@ -113,7 +113,7 @@ class MemoryEstimate:
             elif recipe.lora:
                 self.frozen += backbone
         scorers = recipe.scorer_models
-        self.frozen += sum(_count(load_shapes(AutoModel, model_in(name))) for name in scorers)
+        self.frozen += sum(_count(load_shapes(model_in(name), with_lm_head=False)) for name in scorers)
 
     @property
     def token_budget(self) -> int:
@@ -142,8 +142,8 @@ class MemoryEstimate:
         if not isinstance(recipe, RewardRecipe):
             longest = recipe.generation.max_new_tokens if isinstance(recipe, PolicyRecipe) else self.longest
             actions = min(tokens, texts * rows * longest)
-            cells = actions * self.config.get_text_config().vocab_size
-            need += 4 * (min(cells, KEPT_CELLS) + 3 * min(cells, CHUNK_CELLS))
+            logits = actions * self.config.get_text_config().vocab_size
+            need += 4 * (min(logits, KEPT_CELLS) + 3 * min(logits, CHUNK_CELLS))
         return int(need)
 
     def sampling(self, processes: int, sharded: bool) -> int:
@@ -155,7 +155,7 @@ class MemoryEstimate:
         return cache + (sharded + (self.device.type == "cpu")) * self.size * self.dtype.itemsize
 
     def loading(self) -> int:
-        """Bytes of main memory on each process, where models are whole and in fp32 until they are placed."""
+        """Bytes of main memory on each process, where models are at first whole and in fp32."""
         return 4 * self.size * self._backbones + self.dtype.itemsize * self.size
 
     def peak(self, processes: int, sharded: bool) -> int:
@@ -164,30 +164,30 @@ class MemoryEstimate:
         working = max(
             self.training(processes, sharded) + sharded * 16 * self._table, self.sampling(processes, sharded)
         )
-        on_the_way = self.loading() if self.device.type == "cpu" else 0
-        return LIBRARIES + max(self.state(processes, sharded) + working, on_the_way)
+        loading = self.loading() if self.device.type == "cpu" else 0
+        return LIBRARIES + max(self.state(processes, sharded) + working, loading)
 
 
-def capacity(device: torch.device, sharers: int) -> int:
-    """Bytes for one of the `sharers` processes on this machine."""
+def capacity(device: torch.device, processes: int) -> int:
+    """Bytes for one of the `processes` processes on this machine."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // sharers
+    return psutil.virtual_memory().total // processes
 
 
-def wants_sharding(estimate: MemoryEstimate, processes: int, room: int) -> bool:
+def wants_sharding(estimate: MemoryEstimate, processes: int, limit: int) -> bool:
     """Refuses a policy that cannot be gathered."""
     mode = "fsdp" if launcher_asks_for_fsdp() else estimate.recipe.sharding
-    is_tight = estimate.peak(processes, sharded=False) > USABLE * room
+    is_tight = estimate.peak(processes, sharded=False) > USABLE * limit
     sharded = processes > 1 and (mode == "fsdp" or (mode == "auto" and is_tight))
     state, whole = (
         estimate.state(processes, sharded),
         estimate.size * estimate.dtype.itemsize,
     )
-    if sharded and isinstance(estimate.recipe, PolicyRecipe) and state + whole > room:
+    if sharded and isinstance(estimate.recipe, PolicyRecipe) and state + whole > limit:
         raise UserError(
             f"Sampling gathers the whole policy, {whole / GIB:.1f} GiB, on each process. With "
-            f"{state / GIB:.1f} GiB of shards, that is past its {room / GIB:.1f} GiB. Use more processes, "
+            f"{state / GIB:.1f} GiB of shards, that is past its {limit / GIB:.1f} GiB. Use more processes, "
             "lora, or a smaller model."
         )
     return sharded
@@ -195,10 +195,10 @@ def wants_sharding(estimate: MemoryEstimate, processes: int, room: int) -> bool:
 
 def choose_sharding(estimate: MemoryEstimate, processes: int) -> bool:
     """The same on all processes. It warns of a run that may not fit."""
-    room = min(gather([capacity(estimate.device, local_processes())]))
-    sharded = wants_sharding(estimate, processes, room)
-    if (need := estimate.peak(processes, sharded)) > room:
-        note(f"This run may need {need / GIB:.1f} GiB a process, and has {room / GIB:.1f}. {TO_SAVE_MEMORY}")
+    limit = min(gather([capacity(estimate.device, local_processes())]))
+    sharded = wants_sharding(estimate, processes, limit)
+    if (need := estimate.peak(processes, sharded)) > limit:
+        note(f"This run may need {need / GIB:.1f} GiB a process, and has {limit / GIB:.1f}. {TO_SAVE_MEMORY}")
     if estimate.recipe.sharding == "fsdp" and not sharded:
         note("With one process there is nothing to shard.")
     return sharded

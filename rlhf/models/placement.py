@@ -20,23 +20,23 @@ Module = TypeVar("Module", bound=nn.Module)
 
 @dataclass(frozen=True)
 class Placement:
-    """A device, a working precision, and whether to shard. `bases` are models without their heads."""
+    """A device, a working precision, and whether to shard. `backbones` are models without their heads."""
 
     device: torch.device
     dtype: torch.dtype
     sharded: bool = False
 
-    def frozen(self, model: nn.Module, base: nn.Module) -> Passes:
+    def frozen(self, model: nn.Module, backbone: nn.Module) -> Passes:
         """For a model that is never trained and is never saved."""
         # `module.to` would cast buffers too, and rotary frequencies must stay in fp32.
         for parameter in model.requires_grad_(False).parameters():
             parameter.data = parameter.data.to(self.dtype)
-        return self._place([model], [base])
+        return self._move([model], [backbone])
 
     def trainable(
         self,
         models: Sequence[nn.Module],
-        bases: Sequence[nn.Module],
+        backbones: Sequence[nn.Module],
         groups: Callable[[], Groups],
         settings: OptimizerSettings,
     ) -> tuple[Passes, Optimizer]:
@@ -44,12 +44,12 @@ class Placement:
         if self.sharded:
             from rlhf.parallel.fsdp import ShardedOptimizer
 
-            return self._place(models, bases), ShardedOptimizer(groups(), settings)
-        weights = Optimizer(groups(), settings, self.dtype, self.device)
-        for module in nn.ModuleList(bases).modules() if self.device.type == "cpu" else ():
+            return self._move(models, backbones), ShardedOptimizer(groups(), settings)
+        optimizer = Optimizer(groups(), settings, self.dtype, self.device)
+        for module in nn.ModuleList(backbones).modules() if self.device.type == "cpu" else ():
             if isinstance(module, nn.Embedding):
                 module.sparse = True  # Or else each micro-batch fills, casts and adds a whole table.
-        return self._place(models, bases), weights
+        return self._move(models, backbones), optimizer
 
     def copy(self, model: Module, trainable: bool) -> Module:
         """It shares the frozen weights of the original, except when sharded: FSDP2 gives each one owner."""
@@ -62,12 +62,12 @@ class Placement:
 
         return copy_with(model, make)
 
-    def _place(self, models: Sequence[nn.Module], bases: Sequence[nn.Module]) -> Passes:
+    def _move(self, models: Sequence[nn.Module], backbones: Sequence[nn.Module]) -> Passes:
         passes = Passes()
         if self.sharded:
             from rlhf.parallel.fsdp import ShardedPasses
 
-            layers = [layer for base in bases for layer in layers_of(base)]
+            layers = [layer for backbone in backbones for layer in layers_of(backbone)]
             passes = ShardedPasses(models, layers, self.dtype, self.device)
         else:
             nn.ModuleList(models).to(self.device)
@@ -91,13 +91,13 @@ class Skeleton(Generic[Module]):
         """A plain model, which holds what `fetch` gives for each of the original's present parameters."""
         whole = copy_with(self._empty, _nothing).to(device)
         parameters = list(whole.parameters())
-        for own, original in zip(parameters, self._source.parameters(), strict=True):
-            own.data = fetch(original)
+        for parameter, original in zip(parameters, self._source.parameters(), strict=True):
+            parameter.data = fetch(original)
         try:
             yield whole
         finally:
-            for own in parameters:
-                own.data = own.new_empty(0)
+            for parameter in parameters:
+                parameter.data = parameter.new_empty(0)
 
 
 def _nothing(_: nn.Parameter) -> nn.Parameter:

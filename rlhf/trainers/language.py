@@ -15,9 +15,10 @@ from rlhf.data.cursor import DataCursor, GroupedCursor
 from rlhf.errors import UserError
 from rlhf.models.build import BuiltModel
 from rlhf.models.hardware import default_device, return_large_blocks, reuse_freed_memory
-from rlhf.models.loading import quiet_transformers
+from rlhf.models.loading import is_multimodal, load_config, quiet_transformers
 from rlhf.models.lora import holds_embeddings, save_adapter_and_merge
 from rlhf.models.memory import MemoryEstimate, choose_sharding
+from rlhf.models.multimodal import copy_processor, with_towers
 from rlhf.models.placement import Placement
 from rlhf.parallel.collectives import process_count, process_index
 from rlhf.parallel.process_group import local_processes
@@ -37,6 +38,8 @@ class LanguageTrainer(Trainer):
     def __init__(self, recipe: LanguageRecipe) -> None:
         super().__init__(recipe.optimizer, recipe.seed)
         self.device = default_device()
+        self._start, self._keeps_template = recipe.model, recipe.chat.template is None
+        self._is_multimodal = is_multimodal(load_config(recipe.model))
         self._has_adapter = recipe.lora is not None
         self._adds_embeddings = adapter_base(recipe.model) is not None and holds_embeddings(recipe.model)
         if self.device.type == "cuda" and local_processes() > torch.cuda.device_count():
@@ -65,7 +68,7 @@ class LanguageTrainer(Trainer):
 
     @abstractmethod
     def training_step(self) -> Metrics:
-        """Learn from the next batch. `step` calls it, once it has set the learning rate."""
+        """Train on the next batch. `step` calls it, once it has set the learning rate."""
 
     def parts(self) -> dict[str, Part]:
         best = {"best": Part(self.best, None)} if self.best else {}
@@ -80,7 +83,7 @@ class LanguageTrainer(Trainer):
             self.best.reopen()
 
     def _save(self, folder: Path) -> None:
-        """The fp32 weights and the tokenizer, for plain `transformers`."""
+        """The fp32 weights, the tokenizer and any processor, for plain `transformers`."""
         set_config = self._config_setter()
         if process_index() > 0 and not self.sharded:
             return
@@ -94,8 +97,11 @@ class LanguageTrainer(Trainer):
             if self._has_adapter:
                 model = save_adapter_and_merge(model, folder / "adapter", self._adds_embeddings)
                 self.tokenizer.save_pretrained(folder / "adapter")
-            model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+            if self._is_multimodal:
+                copy_processor(self._start, folder, self._keeps_template)
+                model = with_towers(model, self._start)
+            model.save_pretrained(folder)
 
     @abstractmethod
     def _config_setter(self) -> Callable[[PreTrainedModel], None]:
