@@ -1,9 +1,9 @@
 """Reward functions to copy. In a recipe: `rewards: [{function: examples.py:brevity, args: {tokens: 40}}]`.
 
 A function names the arguments that it wants, and returns a number or None for each completion.
+Each of `completions` is a string, or a list of messages if its prompt was messages. `completion_ids` and
+`final_answers` have one form for both.
 """
-
-from typing import Any
 
 
 def brevity(completion_ids: list[list[int]], tokens: int = 32) -> list[float]:
@@ -12,11 +12,13 @@ def brevity(completion_ids: list[list[int]], tokens: int = 32) -> list[float]:
 
 
 def finishes(finished: list[bool]) -> list[float]:
-    """1 for a reply that ended by itself."""
+    """1 for a completion that ended by itself."""
     return [float(done) for done in finished]
 
 
-def mentions_answer(completions: list[Any], answer: list[str | None]) -> list[float | None]:
-    """1 if the reply holds the data's `answer` column. It does not apply to a row without one."""
-    texts = [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
-    return [float(str(right) in text) if right else None for text, right in zip(texts, answer, strict=True)]
+def mentions_answer(final_answers: list[str | None], answer: list[str | None]) -> list[float | None]:
+    """1 if the text after any reasoning holds the `answer` column. It does not apply to a row without one."""
+    return [
+        None if right in (None, "") else float(str(right) in (text or ""))
+        for text, right in zip(final_answers, answer, strict=True)
+    ]

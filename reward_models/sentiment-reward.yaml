@@ -2,7 +2,7 @@
 # Hardware: two CPU cores, 3 GB
 task: reward
 model: distilbert/distilbert-base-uncased
-# Uncalibrated, since sentiment-ppo's leash is tuned to the raw scores.
+# Uncalibrated, since sentiment-ppo's KL penalty is tuned to the raw scores.
 data: {max_eval_rows: 256, validation_share: 0}
 # Freezing the lower half saves a third of the arithmetic.
 freeze: 0.5

@@ -17,9 +17,10 @@ LONGEST_EXPRESSION = 1000
 
 _MARK = re.compile(
     # With more lines after it, only a number follows ####, since "#### Step 3" is a Markdown heading.
-    r"(?P<line>####)(?= *[-−$]*[\d,.]+ *$|[^\n]{0,1000}\s*\Z)|(?P<box>\\(?:boxed|fbox)\s*\{)|<answer>",
+    r"(?P<line>####)(?= *[-−$]*[\d,.]+ *$|[^\n]{0,1000}+\s*\Z)|(?P<box>\\(?:boxed|fbox)\s*\{)|<answer>",
     re.MULTILINE,
 )
+_CALCULATOR_NOTE = re.compile(r"<<[^<>=\n]*=[^<>\n]*>>")  # A model that was tuned on GSM8K writes these.
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\text\{|\})*(?:,|\bor\b|\band\b)(?:[\s$}]|\\[()])*")
 _ANSWER_IS = re.compile(r"\banswer(?: is\b[*_]*:?|[*_]*:)[*_]*\s*", re.IGNORECASE)
 _INLINE_MATH = (
@@ -78,6 +79,7 @@ def gold_answer(cell: Any) -> str:
 
 def is_correct(text: str, gold: str) -> bool:
     """Whether the answer that `text` states is `gold`."""
+    text = _CALCULATOR_NOTE.sub("", text)
     marked = _marked(text)
     if _as_words(text if marked is None else marked) == _as_words(gold):
         return True
@@ -174,7 +176,7 @@ def _cleaned(text: str) -> str:
 
 
 def _as_words(text: str) -> str:
-    """For comparing as text. A long text is cut, and is then equal to nothing shorter."""
+    """For comparing as text, without markup or case."""
     if len(text) > LONGEST_EXPRESSION:
         return text.strip().casefold()
     return " ".join(_cleaned(_TEXT.sub(r"\1", text)).casefold().split()) or text.strip()

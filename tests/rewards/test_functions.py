@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from rlhf.data.rows import PromptRow, as_messages
 from rlhf.models.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.combined import CombinedReward
-from rlhf.rewards.functions import RewardFunction
+from rlhf.rewards.functions import RewardFunction, reward_functions
 from tests import tiny
 from tests.tiny import episode
 
@@ -30,11 +31,9 @@ def call(function, **args):
     return [result.value for result in results]
 
 
-def mix(*rewards):
+def mix(*rewards, rows=(COMPLETIONS[0].row,)):
     settings = [RewardSettings(**reward) for reward in rewards]
-    functions = {
-        at: RewardFunction(part, [COMPLETIONS[0].row]) for at, part in enumerate(settings) if part.function
-    }
+    functions = reward_functions(settings, list(rows))
     return CombinedReward(settings, functions, Placement(torch.device("cpu"), torch.float32))
 
 
@@ -119,6 +118,10 @@ def test_a_function_can_have_its_own_name_for_a_nested_column():
 
 def test_the_examples():
     assert call(f"{EXAMPLES}:brevity", tokens=3) == pytest.approx([-1 / 3, 0])
+    cheerful = EXAMPLES.with_name("cheerful.py")
+    good = [episode(row, "Good, good day") for row in (COMPLETIONS[0].row, COMPLETIONS[1].row)]
+    for name, reward in (("cheerful_words", 2), ("cheerful_and_varied", 0.8)):
+        assert [score.total for score in mix({"function": f"{cheerful}:{name}"})(good)] == [reward] * 2
     assert call(f"{EXAMPLES}:finishes") == [1, 0]
     assert call(f"{EXAMPLES}:mentions_answer") == [1, None]
 
@@ -206,3 +209,91 @@ def test_prompts_and_completions_are_checked_against_each_reward_model_at_the_st
     assert "2 of 5 training rows that do not fit" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"takes 16 tokens.* Lower generation\.max_new_tokens"):
         rlhf.trainer(policy_recipe, {"generation.max_new_tokens": 16}, rewards=[{"model": short}])
+
+
+def test_columns_reach_parameters_in_any_case_and_spacing():
+    def function(answer, Answer, ground_truth, sourceURL, weight=1):
+        return [answer[0] + Answer[0] + ground_truth[0] + sourceURL[0] + weight]
+
+    row = PromptRow("Q", "here", {"ANSWER": 1, " Ground Truth": 10, "source-url": 100})
+    assert mix({"function": function}, rows=[row])([episode(row, "")])[0].total == 113
+    with pytest.raises(UserError, match="takes answer, and here has the columns ANSWER and Answer"):
+        mix({"function": lambda answer: []}, rows=[PromptRow("Q", "here", {"ANSWER": 1, "Answer": 2})])
+
+
+def test_a_function_for_trl_sees_progress_and_logs_metrics_and_extras():
+    def first(completions, trainer_state, log_metric, log_extra, **kwargs):
+        log_metric("hits", torch.tensor(1.0))
+        log_metric("hits", 2)
+        log_metric("broken", float("nan"))
+        log_extra("size", np.array([len(text) for text in completions]))
+        log_extra("too_few", ["a"])
+        return [trainer_state.global_step / trainer_state.max_steps] * 2
+
+    async def second(log_extra):
+        log_extra("size", [{1}, None])
+        return [0, 0]
+
+    reward = mix({"function": first}, {"function": second})
+    reward.set_progress(3, 12)
+    score = reward(COMPLETIONS)[0]
+    assert (score.total, score.metrics) == (0.25, {"hits": 1.5, "broken": None})
+    assert score.extras == {"size": 8, "second/size": "{1}"}
+
+
+def test_what_a_function_logs_reaches_the_run_and_replaces_nothing(policy_recipe):
+    def logs(completion_ids, log_metric, log_extra):
+        for name in ("batch", "step", "length"):
+            log_metric(name, 100 * len(completion_ids))
+        for name in ("ids", "reward"):
+            log_extra(name, completion_ids)
+        return [1] * len(completion_ids)
+
+    run = rlhf.train(policy_recipe, rewards=[{"function": logs}], steps=1)
+    metrics = run.metrics[0]
+    assert metrics["batch"] == metrics["logged/step"] == metrics["logged/length"] == 600
+    assert metrics["step"] == 1 and metrics["length"] <= 6
+    for sample in run.lines("samples.jsonl"):
+        assert sample["reward"] == 1 and len(sample["ids"]) == len(sample["logged/reward"]) == sample["length"]
+
+
+def reasoned(text, answer):
+    return replace(episode(COMPLETIONS[0].row, text), answer=answer)
+
+
+def test_functions_get_the_whole_text_and_verifiers_the_answer():
+    episodes = [reasoned("5</think>4", "4"), reasoned("4", None), reasoned("4</think> ", " ")]
+
+    def totals(**reward):
+        return [score.total for score in mix(reward)(episodes)]
+
+    assert totals(function=lambda completions: list(map(len, completions))) == [10, 1, 10]
+    assert totals(function=lambda final_answers: [text is None for text in final_answers]) == [0, 1, 1]
+    assert totals(function="rlhf.rewards:exact_answer") == [1, 0, 0]
+    assert totals(function="rlhf.rewards:exact_answer", include_reasoning=True) == [1, 1, 1]
+    assert totals(function="rlhf.rewards:regex", args={"pattern": "5"}, weight=-1) == [0, -1, -1]
+
+
+@pytest.mark.parametrize("weight", [1, -1])
+@pytest.mark.parametrize("offset", [-40, 0, 40])
+def test_a_model_scores_the_answer_and_no_answer_is_worse_than_any(encoder_model, weight, offset):
+    reward = mix({"model": encoder_model, "weight": weight})
+    model = next(iter(reward.parts.values())).source.members[0]
+    model.offset = offset
+    episodes = [reasoned("Hm</think>Yes", "Yes"), reasoned("Hm" * 200, None), reasoned("Hm</think>", "")]
+    answered, unfinished, empty = (score.total for score in reward(episodes))
+    assert answered == pytest.approx(weight * (model.score(["Sum?"], ["Yes"])[0] - offset), abs=1e-4)
+    assert unfinished == empty <= min(answered - 1, -5)
+    assert reward(episodes[1:])[0].total < answered  # Nor does a batch with no answer at all look better.
+
+
+def test_a_model_sees_the_rows_template_variables_and_on_request_the_reasoning(tmp_path):
+    folder = tiny.save_model(tmp_path, template="{{ mood }}" + tiny.TEMPLATE, classifier=True)
+    row = PromptRow(as_messages("Hi"), "here", template_kwargs={"mood": "glad"})
+    thinks = replace(episode(row, "<think>Hm</think>Yes"), answer="Yes")
+    tokenizer, model = (kind.from_pretrained(folder) for kind in (AutoTokenizer, AutoModelForSequenceClassification))
+    for include, text in ((False, thinks.answer), (True, thinks.text)):
+        messages = row.prompt + as_messages(text, "assistant")
+        ids = tokenizer.apply_chat_template(messages, mood="glad", return_tensors="pt")["input_ids"]
+        score = mix({"model": folder, "include_reasoning": include})([thinks])[0]
+        assert score.total == pytest.approx(model(ids).logits.item(), abs=1e-5)
