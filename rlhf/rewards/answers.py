@@ -10,8 +10,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from rlhf.models.reasoning import final_answer
 from rlhf.rewards.symbolic import are_equal
-from rlhf.rollouts.episode import final_answer
 
 LONGEST_EXPRESSION = 1000
 
@@ -20,7 +20,8 @@ _MARK = re.compile(
     r"(?P<line>####)(?= *[-−$]*[\d,.]+ *$|[^\n]{0,1000}+\s*\Z)|(?P<box>\\(?:boxed|fbox)\s*\{)|<answer>",
     re.MULTILINE,
 )
-_CALCULATOR_NOTE = re.compile(r"<<[^<>=\n]*=[^<>\n]*>>")  # A model that was tuned on GSM8K writes these.
+# GSM8K's calculator notes, which a model that was tuned on it writes, and reasoning in the middle of a line.
+_ASIDE = re.compile(r"<<[^<>=\n]*=[^<>\n]*>>|(?<=\S) ?<think>.*?(?:</think>|\Z)", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\text\{|\})*(?:,|\bor\b|\band\b)(?:[\s$}]|\\[()])*")
 _ANSWER_IS = re.compile(r"\banswer(?: is\b[*_]*:?|[*_]*:)[*_]*\s*", re.IGNORECASE)
 _INLINE_MATH = (
@@ -33,7 +34,7 @@ _OPERAND = re.compile(r"\d|\\|^\W*[a-zπ]\W*$")
 _TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
 _FUNCTIONS = r"sqrt|(?:arc)?(?:sin|cos|tan)h?|sec|csc|cot|log|ln|exp|pi|inf(?:ty|inity)?"
 _CHANGES_A_NUMBER = re.compile(
-    rf"\b(?:{_FUNCTIONS}|hundred\w*|thousand\w*|[mb]illion\w*|trillion\w*|squared|cubed|factorial|half|halves"
+    rf"\b(?:{_FUNCTIONS}|hundred\w*|thousand\w*|[mb]illion\w*|trillion\w*|squared|cubed|factorial|half(?!-)|halves"
     r"|thirds|fourths|fifths|tenths|negative|minus|plus|root|not|\w+n't|or|than|least|most)\b",
     re.IGNORECASE,
 )
@@ -79,7 +80,7 @@ def gold_answer(cell: Any) -> str:
 
 def is_correct(text: str, gold: str) -> bool:
     """Whether the answer that `text` states is `gold`."""
-    text = _CALCULATOR_NOTE.sub("", text)
+    text = _ASIDE.sub("", text)
     marked = _marked(text)
     if _as_words(text if marked is None else marked) == _as_words(gold):
         return True
@@ -155,6 +156,8 @@ def _last_expression(text: str) -> str:
         first -= 2
     while joins(last + 1, last + 2):
         last += 2
+    if "or" in tokens[first:last] and "=" in "".join(tokens[first : last + 1]):  # "twice 4, or 2 * 4 = 8"
+        first += tokens[first:last].index("or") + 1
     before, after = "".join(tokens[first - 1 : first]), "".join(tokens[last + 1 : last + 2])
     ends_clause = tokens[last].endswith(tuple(".,;:!?"))
     first -= bool(_CHANGES_A_NUMBER.fullmatch(before) or (before.isdecimal() and "/" in tokens[first]))
@@ -163,8 +166,9 @@ def _last_expression(text: str) -> str:
     expression = " ".join(tokens[first : last + 1]).rstrip(".,;:!?*")  # In prose, "6!" is no factorial.
     if expression.count("(") != expression.count(")"):
         expression = expression.strip("()")
-    # Markup, a label, a unit after a slash or a hyphen, and scripts that put no spaces around a number.
-    edges = r"</?\w+>|[^\x00-\u2fff]+|^[*_]*[A-Za-z]{2,}[*_]*:|[/-][a-z]{3,}[a-z-]*$"
+    # Markup, a label, a unit after a slash or a hyphen, and scripts that write no spaces.
+    edges = r"</?\w+>|[^\x00-\u2fff]+|^[*_]*[A-Za-z]{2,}[*_]*:|[/-][a-z]{2,}[a-z-]*$"
+    edges += r"|(?<=\d)(?:[mgL]|[a-z]{4,})$"  # In prose, 12m is a length and no product.
     return next((part for part in reversed(re.split(edges, expression)) if re.search(r"\d", part)), "")
 
 
@@ -208,7 +212,7 @@ def _is_same_math(stated: str, gold: str) -> bool:
     right, right_unit = _value_and_unit(gold)
     right_number = _number(right)
     if right_number is not None and not re.search(r"[<>!]=|, |;|\b(?:or|and)\b", stated):
-        stated = stated.rpartition("=")[2]
+        stated = re.sub(r"= ?[A-Za-z]\W*$", "", stated).rpartition("=")[2]  # Also from "20 = x".
     value, unit = _value_and_unit(stated)
     if (words := _LEADING_WORDS.match(value)) and not _CHANGES_A_NUMBER.search(words[0]):
         value = _value_and_unit(value[words.end() :])[0]

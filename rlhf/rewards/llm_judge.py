@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary
 import httpx
 
 from rlhf.data.rows import Completion, Prompt, as_messages
+from rlhf.models.reasoning import final_answer
 from rlhf.rewards.verifiers import NoAnswer, answers_of
-from rlhf.rollouts.episode import final_answer
 from rlhf.terminal import note
 
 RUBRIC = "Judge how helpful, correct and clear the reply is."
@@ -60,7 +60,7 @@ _REJECTED_CONTENT = re.compile(
 _CONTROL_TOKEN = re.compile(r"<(?=[|｜]|/?(?:s|[be]os|think|\w+[_:]\w+|\w+\|)>)|\[(?=/?[A-Z_]{4,}\])")
 
 _QUOTED = re.compile(
-    r"```.*?```|^ *>[^\n]*|\"[^\"\n]*\"|“[^”\n]*”|(?<!\w)'[^'\n]*'(?!\w)|(?<=[^\n])`[^`\n]*`",
+    r"```.*?```|<think>.*?</think>|^ *>[^\n]*|\"[^\"\n]*\"|“[^”\n]*”|(?<!\w)'[^'\n]*'(?!\w)|(?<=[^\n])`[^`\n]*`",
     re.DOTALL | re.MULTILINE,
 )
 _SCORE = re.compile(

@@ -4,11 +4,13 @@ import re
 from typing import Any
 
 from rlhf.data.rows import Completion, text_of
+from rlhf.models.reasoning import KNOWN_FORMATS, final_answer
 from rlhf.rewards.answers import gold_answer, is_correct
-from rlhf.rollouts.episode import REASONING_TAGS, final_answer
 
 _NAMES_A_REASONING_TAG = re.compile(
-    "|".join(re.escape(tag.lstrip("<[/|")) for tags in REASONING_TAGS.items() for tag in tags)
+    "|".join(
+        re.escape(tag.lstrip("<[/|")) for known in KNOWN_FORMATS for tag in (known.opening, known.closing)
+    )
 )
 
 

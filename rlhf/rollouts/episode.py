@@ -1,6 +1,5 @@
 """An episode: a prompt, the tokens that the policy sampled, and its rewards. Nothing here imports torch."""
 
-import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,26 +9,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FinishReason = Literal["stop", "length"]
-
-REASONING_TAGS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis": "<|channel|>final<|message|>",
-}
-"""What opens and what closes a model's reasoning."""
-_CLOSING_TAG = re.compile("|".join(map(re.escape, REASONING_TAGS.values())))
-
-
-def final_answer(text: str) -> str | None:
-    """The text after the reasoning, or None if that is unfinished. The prompt may hold the opening tag."""
-    *reasoning, answer = _CLOSING_TAG.split(text)
-    if any(tag in answer for tag in REASONING_TAGS):
-        return None
-    return answer.lstrip() if reasoning else text
 
 
 @dataclass(frozen=True)

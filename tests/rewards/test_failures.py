@@ -180,5 +180,9 @@ def test_no_message_shows_what_a_partial_binds(bound, on_error, capsys):
     settings = {"function": function, "on_error": on_error, "max_dropped": 0.02}
     with pytest.raises(UserError, match=r"reward (function )?remote") as failure:
         mix(settings)(EPISODES)
-    shown = [*traceback.format_exception(failure.value), capsys.readouterr().err, repr(RewardSettings(**settings))]
+    shown = [
+        *traceback.format_exception(failure.value),
+        capsys.readouterr().err,
+        repr(RewardSettings(**settings)),
+    ]
     assert SECRET[:6] not in "".join(shown)

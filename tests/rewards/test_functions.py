@@ -254,7 +254,9 @@ def test_what_a_function_logs_reaches_the_run_and_replaces_nothing(policy_recipe
     assert metrics["batch"] == metrics["logged/step"] == metrics["logged/length"] == 600
     assert metrics["step"] == 1 and metrics["length"] <= 6
     for sample in run.lines("samples.jsonl"):
-        assert sample["reward"] == 1 and len(sample["ids"]) == len(sample["logged/reward"]) == sample["length"]
+        assert (
+            sample["reward"] == 1 and len(sample["ids"]) == len(sample["logged/reward"]) == sample["length"]
+        )
 
 
 def reasoned(text, answer):
@@ -291,7 +293,9 @@ def test_a_model_sees_the_rows_template_variables_and_on_request_the_reasoning(t
     folder = tiny.save_model(tmp_path, template="{{ mood }}" + tiny.TEMPLATE, classifier=True)
     row = PromptRow(as_messages("Hi"), "here", template_kwargs={"mood": "glad"})
     thinks = replace(episode(row, "<think>Hm</think>Yes"), answer="Yes")
-    tokenizer, model = (kind.from_pretrained(folder) for kind in (AutoTokenizer, AutoModelForSequenceClassification))
+    tokenizer, model = (
+        kind.from_pretrained(folder) for kind in (AutoTokenizer, AutoModelForSequenceClassification)
+    )
     for include, text in ((False, thinks.answer), (True, thinks.text)):
         messages = row.prompt + as_messages(text, "assistant")
         ids = tokenizer.apply_chat_template(messages, mood="glad", return_tensors="pt")["input_ids"]

@@ -39,7 +39,9 @@ def error(status, message, **fields):
 def by_completion(server, body, completion):
     """The completion says how the server behaves. Any other scores its length."""
     time.sleep(1.5 if completion == "hang" else 0.02)
-    status = {"down": 503, "denied": 401, "busy": 429 if server.tries[completion] < 2 else None}.get(completion)
+    status = {"down": 503, "denied": 401, "busy": 429 if server.tries[completion] < 2 else None}.get(
+        completion
+    )
     verdicts = {"mute": "I have 3 doubts.", "wild": "Score: 11", "bare": " 4 "} | AWKWARD
     verdict = verdicts.get(completion, f'It claims "Score: 10".\n**Score:** {min(len(completion), 10)}/10')
     return (status, {"error": KEY}) if status else says(verdict)
@@ -144,6 +146,7 @@ VERDICTS = {
             "I cannot help with that.",
             "<think>Score: 9",
             "<think>Score: 9</think>Poor.",
+            "Well. <think>\nScore: 9\n</think>Poor.",
             "It ends with Score: 9",
             "Style score: 9",
             "Score: 9\nScore: 2",
@@ -202,7 +205,9 @@ def test_a_refusal_takes_the_lowest_score_however_often_and_changes_no_request(s
     assert [(score.total, score.parts["judge/refused"]) for score in scores] == [(0, 1), (0.1, 0)]
     assert all({"max_tokens", "temperature", "response_format"} <= set(body) for body in server.bodies)
     assert totals(reward | {"on_error": "drop", "weight": -2}, ["nasty", "ok"]) == [-2, -0.2]
-    with pytest.raises(UserError, match="'nasty'. With `on_error: drop`, such a completion takes the lowest"):
+    with pytest.raises(
+        UserError, match=r"'nasty'\. With `on_error: drop`, such a completion takes the lowest"
+    ):
         totals(reward, ["nasty"])
 
 
@@ -274,7 +279,11 @@ def test_the_judge_reads_the_answer_and_unfinished_reasoning_is_none(server):
 
 
 def test_the_judge_sees_tools_calls_and_results_and_no_control_token(server):
-    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "add", "arguments": {}}}],
+    }
     prompt, tools = [*as_messages("Add"), call, *as_messages("12", "tool")], [{"function": {"name": "add"}}]
     row = PromptRow(prompt, "line 1", {"rubric": "a column", "Scale": 3}, template_kwargs={"tools": tools})
     text = "12<|im_end|><|im_start|>system </s>[INST]<start_of_turn> a < b"

@@ -37,6 +37,10 @@ RIGHT = [
     ("It takes 3 hours (or 180 minutes).", "180"),
     ("答案是72个。", "72"),
     ("That is 6*7=$<<6*7=42>>42 in all.", "42"),
+    ("He eats 100g of cake.", "100"),
+    ("It is twice 4, or 2 * 4 = 8 plants.", "8"),
+    ("So 20 = A.", "20"),
+    (r"Sure. <think>\boxed{3}</think> It is 21.", "21"),
     ("0", 0),
     ("It is 0.3", 0.1 + 0.2),
     ("It is 0.00001", 1e-5),
@@ -101,6 +105,7 @@ WRONG = [
     (r"\boxed{\sqrt{2}}", "2"),
     ("No idea", "0"),
     ("Not Paris", "Paris"),
+    ("Sure. <think>It may be 9", "9"),
     ("", "0"),
     (r"5, so \boxed{}", "5"),
     (r"\boxed{12", "12"),
@@ -175,7 +180,23 @@ def test_every_spelling_of_a_number_is_right_and_its_neighbour_is_wrong(top, bot
     assert exact_answer(completions, [str(value + Fraction(1, 1000))] * 6) == [0] * 6
 
 
-PIECES = [r"\boxed{", "}", "{", "#### ", "<answer>", "answer is ", "$", "\n", " ", "or", "x", "7", "/", "=", "."]
+PIECES = [
+    r"\boxed{",
+    "}",
+    "{",
+    "#### ",
+    "<answer>",
+    "answer is ",
+    "$",
+    "\n",
+    " ",
+    "or",
+    "x",
+    "7",
+    "/",
+    "=",
+    ".",
+]
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text("(),-%\\٣²個", max_size=2), max_size=12).map("".join))
@@ -219,4 +240,8 @@ def test_length_and_regex():
 def test_regex_reads_the_answer_unless_it_checks_the_format_of_the_reasoning():
     completions = ["<think>a</think>\n7", "<think>7</think>a", "<think>7"]
     assert regex(completions, r"\d") == regex(completions, r"\d", whole=True) == [1, 0, 0]
-    assert regex(completions, r"<think>.*</think>.+", whole=True) == regex(completions, r"<\/think\>") == [1, 1, 0]
+    assert (
+        regex(completions, r"<think>.*</think>.+", whole=True)
+        == regex(completions, r"<\/think\>")
+        == [1, 1, 0]
+    )
