@@ -57,6 +57,8 @@ _CLEANUPS = [
         r"(?<!\\)\\[,;: ]|~|\s+": " ",
         r"^[\s*_\"“]+|[\s*_\"”.,;:。]+$": "",
         r"[−–]": "-",
+        r"^- ": "-",
+        r"^\((-?[\d./]+)\)$": r"\1",
         r"\*\*": "^",
         r"[×·]": r" \\times ",
         r"√(\d+|\w|\([^()]*\))": r"\\sqrt{\1}",
@@ -160,7 +162,8 @@ def _last_expression(text: str) -> str:
         first += tokens[first:last].index("or") + 1
     before, after = "".join(tokens[first - 1 : first]), "".join(tokens[last + 1 : last + 2])
     ends_clause = tokens[last].endswith(tuple(".,;:!?"))
-    first -= bool(_CHANGES_A_NUMBER.fullmatch(before) or (before.isdecimal() and "/" in tokens[first]))
+    is_mixed_number = before.isdecimal() and "/" in tokens[first]
+    first -= bool(is_mixed_number or (before != "or" and _CHANGES_A_NUMBER.fullmatch(before)))
     last += bool(not ends_clause and re.match(r"%|percent\b", after))
     last += bool(not ends_clause and after != "or" and _CHANGES_A_NUMBER.match(after))
     expression = " ".join(tokens[first : last + 1]).rstrip(".,;:!?*")  # In prose, "6!" is no factorial.
@@ -216,7 +219,7 @@ def _is_same_math(stated: str, gold: str) -> bool:
     value, unit = _value_and_unit(stated)
     if (words := _LEADING_WORDS.match(value)) and not _CHANGES_A_NUMBER.search(words[0]):
         value = _value_and_unit(value[words.end() :])[0]
-    if not value or (unit and right_unit and unit[0] != right_unit[0]):
+    if not value or _units_differ(unit, right_unit):
         return False
     if right_number is not None and (number := _number(value)) is not None:
         if value.endswith("%") != right.endswith("%"):  # 20% is 0.2, and also what "what percent" asks for.
@@ -228,6 +231,13 @@ def _is_same_math(stated: str, gold: str) -> bool:
     elif (right_number is not None and _ARITHMETIC.fullmatch(value)) or re.search(r"(?<![\w^])\d+ \d", value):
         return False
     return value == right or are_equal(right, value)
+
+
+def _units_differ(first: str, second: str) -> bool:
+    """A unit may be left out or abbreviated, so only two symbols are compared whole."""
+    if not first or not second:
+        return False
+    return first != second if max(len(first), len(second)) <= 2 else first[0] != second[0]
 
 
 def _value_and_unit(text: str) -> tuple[str, str]:
@@ -243,6 +253,6 @@ def _value_and_unit(text: str) -> tuple[str, str]:
 
 
 def _number(value: str) -> Fraction | None:
-    """A decimal or a fraction with a slash. A percentage gives the number before its sign."""
-    found = _NUMBER.fullmatch(value)
+    """A decimal or a fraction. A percentage gives the number before its sign."""
+    found = _NUMBER.fullmatch(re.sub(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1\2/\3", value))
     return found and Fraction(Decimal(found[1])) / int(found[2] or 1)

@@ -60,7 +60,8 @@ _REJECTED_CONTENT = re.compile(
 _CONTROL_TOKEN = re.compile(r"<(?=[|｜]|/?(?:s|[be]os|think|\w+[_:]\w+|\w+\|)>)|\[(?=/?[A-Z_]{4,}\])")
 
 _QUOTED = re.compile(
-    r"```.*?```|<think>.*?</think>|^ *>[^\n]*|\"[^\"\n]*\"|“[^”\n]*”|(?<!\w)'[^'\n]*'(?!\w)|(?<=[^\n])`[^`\n]*`",
+    r"```.*?```|<think>.*?</think>|^ *>[^\n]*"
+    r"|\"[^\"\n]*\"|“[^”\n]*”|(?<!\w)'[^'\n]*'(?!\w)|(?<=[^\n])`[^`\n]*`",
     re.DOTALL | re.MULTILINE,
 )
 _SCORE = re.compile(

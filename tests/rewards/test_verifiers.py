@@ -41,6 +41,7 @@ RIGHT = [
     ("It is twice 4, or 2 * 4 = 8 plants.", "8"),
     ("So 20 = A.", "20"),
     (r"Sure. <think>\boxed{3}</think> It is 21.", "21"),
+    (r"\boxed{- 5}", "-5"),
     ("0", 0),
     ("It is 0.3", 0.1 + 0.2),
     ("It is 0.00001", 1e-5),
@@ -106,6 +107,7 @@ WRONG = [
     ("No idea", "0"),
     ("Not Paris", "Paris"),
     ("Sure. <think>It may be 9", "9"),
+    (r"\boxed{5 kg}", "5 km"),
     ("", "0"),
     (r"5, so \boxed{}", "5"),
     (r"\boxed{12", "12"),
@@ -216,18 +218,18 @@ def test_an_answer_that_never_finishes_computing_is_wrong_on_any_thread_and_leav
         return exact_answer([rf"\boxed{{{text}}}" for text in expressions], ["1"] * len(expressions))
 
     def timed():
-        return verify("7^{7^{7^7}}", "(10^{9})!", r"\frac{7}{7}"), signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        return verify("7^{7^{7^7}}", "(10^{9})!", r"\sqrt{1^7}"), signal.getitimer(signal.ITIMER_REAL)[0] > 0
 
     assert call_within(timed, 60) == ([0, 0, 1], True)
     with ThreadPoolExecutor() as pool:
         slow = r"\binom{10^{4} \cdot 10^{4}}{5 \cdot 10^{7}}"
-        assert pool.submit(verify, slow, r"\frac{8}{8}").result(timeout=20) == [0, 1]
+        assert pool.submit(verify, slow, r"\sqrt{1^8}").result(timeout=20) == [0, 1]
 
 
 def test_an_interrupted_comparison_does_not_answer_the_next_one():
     with pytest.raises(TimeoutError):
         call_within(lambda: exact_answer([r"\boxed{\binom{900000000}{400000000}}"], ["1"]), 0.05)
-    assert exact_answer([r"\boxed{\frac{9}{9}}"], ["1"]) == [1]
+    assert exact_answer([r"\boxed{\sqrt{1^9}}"], ["1"]) == [1]
 
 
 def test_length_and_regex():
