@@ -1,7 +1,7 @@
 """`rlhf data`: print each row as it is understood or, with a model, exactly what SFT trains on."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 from rlhf.data.cells import plain_name
@@ -29,6 +29,7 @@ from rlhf.recipe.schema import ChatSettings, SftRecipe
 from rlhf.recipe.validation import validate_section
 from rlhf.terminal import note, print_json
 
+ROWS_THAT_DECIDE = 100
 # What these hold is shown as part of the prompt.
 _SHOWN_ALREADY = {*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, "history", "tools", "functions", "chat_template_kwargs"}
 
@@ -40,8 +41,9 @@ def run_data(file: str, sft: bool, flags: list[str], model: str | None = None) -
         raise UserError("--model shows what SFT trains on, so it needs --sft.")
     settings = validate_section(TieSettings, parse_flags(flags), "data")
     found = records(file, settings, settings.train_split)
-    first, counts = next(found), RowCounts()
-    kind, groups = _understood(first, chain([first], found), counts, settings.ties == "soft")
+    opening, counts = list(islice(found, ROWS_THAT_DECIDE)), RowCounts()
+    first = opening[0]
+    kind, groups = _understood(opening, chain(opening, found), counts, settings.ties == "soft")
     hidden = {first.first_of(*PROMPT_COLUMNS), *_SHOWN_ALREADY - settings.columns.keys()}
     for group in groups:
         for row in group.rows:
@@ -55,17 +57,18 @@ def run_data(file: str, sft: bool, flags: list[str], model: str | None = None) -
 
 
 def _understood(
-    first: Record, found: Iterator[Record], counts: RowCounts, keep_ties: bool
+    opening: list[Record], found: Iterator[Record], counts: RowCounts, keep_ties: bool
 ) -> tuple[str, Iterable[Group[Any]]]:
-    """What the rows are, by the first of them, and the usable ones."""
+    """What the rows are, by the first few, and the usable ones."""
 
     def completions(record: Record) -> list[CompletionRow]:
         counts.seen += 1
         return [scored_row(record)]
 
-    if judgement := find_judgement(first):
+    if judgement := find_judgement(first := opening[0]):
         return f"preferences, as {judgement.layout}", pair_groups(found, counts, keep_ties=keep_ties)
-    if (column := rating_column(first)) and is_rated(first, column) and has_completion(first):
+    column = next(filter(None, map(rating_column, opening)), None)
+    if column and is_rated(opening, column) and has_completion(first):
         return "ratings" if column == "rating" else "thumbs", rated_groups(found, counts, column=column)
     if "completion" in first.cells:
         return "completions", grouped(found, completions, counts, None)

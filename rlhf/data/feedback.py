@@ -80,9 +80,10 @@ def find_judgement(record: Record) -> Judgement | None:
 
 def turn_lists(record: Record) -> list[list[str | None]] | None:
     """Chatbot Arena's layout: the user's turns and each side's turns, as three lists of strings."""
-    name = record.first_of(*PROMPT_COLUMNS)
     sides = _SIDES[0] if record.is_table and "chosen" in record.cells else _VOTED[0]
-    lists = []
+    if sides[0] not in record.cells:
+        return None
+    name, lists = record.first_of(*PROMPT_COLUMNS), []
     for column in (name, *sides):
         texts = parsed(record.cells.get(column or ""), record.where)
         if not (isinstance(texts, list) and texts and all(isinstance(text, str | None) for text in texts)):
@@ -242,13 +243,11 @@ def is_liked(record: Record, min_rating: float | None) -> bool | None:
     return all(verdicts) if verdicts else None
 
 
-def is_rated(record: Record, column: str) -> bool:
-    """Whether `column` could hold a thumb or a rating here, rather than something else by that name."""
-    if column in record.columns or not record.filled(column):
-        return True
-    cell = record.cells[column]
-    return (
-        record.number(cell) is not None
-        if column == "rating"
-        else _word(cell) in _CLEAR_THUMBS | _POSSIBLE_THUMBS
-    )
+def is_rated(records: list[Record], column: str) -> bool:
+    """Whether `column` holds thumbs or ratings in these rows, rather than something else by that name."""
+    filled = [record for record in records if record.filled(column)]
+    if not filled or column in filled[0].columns:
+        return bool(filled)
+    if column == "rating":
+        return any(record.number(record.cells[column]) is not None for record in filled)
+    return all(_word(record.cells[column]) in _CLEAR_THUMBS | _POSSIBLE_THUMBS for record in filled)

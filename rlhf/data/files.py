@@ -29,7 +29,7 @@ def read_text_file(path: Path, encoding: str, known: Collection[str]) -> Records
     opener: Callable[..., Any] = gzip.open if path.name.lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
-            if "\0" in file.read(4096):  # UTF-16 without its byte-order mark passes for UTF-8.
+            if file.read(4096).count("\0") > 2:  # UTF-16 without its byte-order mark passes for UTF-8.
                 raise UnicodeError
             file.seek(0)
             if text_format(path) in (".json", ".jsonl"):
@@ -148,4 +148,4 @@ def _text(lines: Iterator[str], path: Path, known: Collection[str]) -> Records:
     else:
         for number, line in enumerate(lines, start=1):
             if line.strip():
-                yield f"{path}, line {number}", {"prompt": line.rstrip("\n")}
+                yield f"{path}, line {number}", {"prompt": line.rstrip()}

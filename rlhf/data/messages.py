@@ -7,6 +7,7 @@ from typing import Any
 from rlhf.data.cells import is_blank, parsed, plain_name
 from rlhf.data.rows import Message
 from rlhf.errors import UserError
+from rlhf.recipe.data import plain_vote
 
 _CALL = "function_call"
 _ROLE_NAMES = {
@@ -82,10 +83,11 @@ class MessageReader:
             message["tool_calls"] = message.get("tool_calls", []) + calls
         else:
             found.append(message)
-        if message["role"] == "assistant" and (weight := _first(turn, *_WEIGHT_KEYS)) not in (None, 1):
-            if weight != 0:
+        if message["role"] == "assistant" and not is_blank(weight := _first(turn, *_WEIGHT_KEYS)):
+            if plain_vote(weight) in ("0", "false"):
+                self._skipped[id(message)] = message
+            elif plain_vote(weight) not in ("1", "true"):
                 raise self._fault(f"a turn in COLUMN has the weight {weight!r}, which must be 0 or 1")
-            self._skipped[id(message)] = message
 
     def _message(self, turn: dict[str, Any], role: str) -> tuple[list[Message], Message | None]:
         """The tool results that the turn holds as parts, and the turn itself if it holds anything else."""

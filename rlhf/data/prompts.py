@@ -121,11 +121,11 @@ def _check_left_out(name: str, prompt: Prompt, record: Record) -> None:
     """Asks about a column that may belong to the prompt, unless the prompt repeats it."""
     if "prompt" in record.columns or not prompt:
         return
-    cell = record.cells[name]
+    cell, added = record.cells[name], f"[context, {name}]" if record.has_column("context") else name
     if not (_holds(prompt, *_strings(cell)) or _holds(prompt, *_strings(parsed(cell, record.where)))):
         raise record.fault(
             f"`{name}` might belong to the prompt, which does not hold its text. Set data.columns to "
-            f"{{context: {name}}} to add it, or to {{{name}: null}} to leave it out"
+            f"{{context: {added}}} to add it, or to {{{name}: null}} to leave it out"
         )
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,7 +52,10 @@ class Record:
         self.cells: dict[str, Any] = {}
         for name, cell in cells.items():
             plain = plain_name(name)
-            is_free = cell is not None and plain not in self._renamed and plain not in columns
+            # pandas writes NaN for an empty cell.
+            is_free = (
+                not (cell is None or cell != cell) and plain not in self._renamed and plain not in columns
+            )
             if is_free and (plain == name or plain not in self.cells):
                 self.cells[plain] = cell
         for standard, names in columns.items():
@@ -210,7 +214,7 @@ class Record:
 
     def number(self, cell: Any) -> float | None:
         """None unless the cell holds a finite number."""
-        text = str(cell).strip().replace("\u2212", "-")
+        text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\u2212", "-")
         # Spreadsheets write 0,5 in many countries. Elsewhere 1,250 could be over a thousand.
         has_commas = getattr(self._given, "has_decimal_commas", False)
         if has_commas or not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):

@@ -262,7 +262,7 @@ def _prompt_hashes(group: Group[Row]) -> list[int]:
     first = group.rows[0]
     prefixes = [hash(repr(first.template_kwargs))]
     for turn in as_messages(first.context if isinstance(first, CompletionRow) else first.prompt):
-        prefixes.append(hash((prefixes[-1], written_text([turn]))))
+        prefixes.append(hash((prefixes[-1], turn["content"] if len(turn) == 2 else written_text([turn]))))
     return [prefixes[getattr(row, "context_turns", None) or -1] for row in group.rows]
 
 

@@ -28,10 +28,10 @@ def is_table(opening: list[str], known: Collection[str]) -> bool:
     if not rows:
         return False
     tabbed = [line.strip().split("\t") for line in opening if line.strip()]
-    headings = tabbed[_heading_index(tabbed, known)]
-    if len(headings) > 1 and (_known_count(headings, known) or all(map(_HEADING.fullmatch, headings))):
+    if len(first := tabbed[0]) > 1 and (_known_count(first, known) or all(map(_HEADING.fullmatch, first))):
         return True
-    return _known_count(rows[0], known) >= 2 or tabbed[0] in (["prompt"], ["Prompt"])
+    headings = rows[0], tabbed[_heading_index(tabbed, known)]
+    return any(_known_count(cells, known) >= 2 for cells in headings) or first in (["prompt"], ["Prompt"])
 
 
 def read_csv(lines: Iterator[str], path: Path, known: Collection[str]) -> Records:
@@ -79,7 +79,7 @@ def _heading_index(rows: list[list[str]], known: Collection[str]) -> int:
     for index in filled:
         widths = [sum(bool(cell.strip()) for cell in rows[above]) for above in filled if above <= index]
         count = _known_count(rows[index], known)
-        if count >= 2 or (count and max(widths[:-1], default=0) < widths[-1]):
+        if 2 <= count == widths[-1] or (count and max(widths[:-1], default=0) < widths[-1]):
             return index
     return filled[0]
 

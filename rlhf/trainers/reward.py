@@ -45,7 +45,10 @@ class RewardDataset:
         """The ids that end a text."""
         limit = describe_limit(self.limit, "data.max_tokens")
         splits = {"training": rows.train, "validation": rows.validation, "evaluation": rows.eval}
-        fitted = [FittedRows(split, name, self.fit, limit, self._observe) for name, split in splits.items()]
+        fitted = [
+            FittedRows(split, name, self.fit, limit, self._observe, recipe.chat.max_refused)
+            for name, split in splits.items()
+        ]
         self.train, self.validation, self.eval = (split.rows for split in fitted)
         self.longest = max(split.longest for split in fitted)
 

@@ -84,3 +84,8 @@ def test_the_side_with_more_votes_wins(shown, refusal):
     assert "1 of 5 rows that are ties" in report and "1 of 5 rows that have no votes" in report
     assert "`v` holds '3'" in refusal([rows[0] | {"v": 3}], flag)
     assert "data.votes names x" in refusal(rows, flag.replace("w]", "x]"))
+
+
+def test_class_labels_are_shown_as_a_column_of_prompts(shown):
+    rows = [{"question": "q", "answer": "a", "label": label} for label in range(3)]
+    assert shown(rows)[0] == [{"prompt": [user("q")], "answer": "a", "label": label} for label in range(3)]

@@ -132,7 +132,7 @@ def test_reasoning_has_one_key(turn, shown):
 
 def test_a_turn_of_weight_0_is_only_context(shown):
     turns = [{"role": "developer", "content": "s"}, user("q"), assistant("a"), user("r"), assistant("b")]
-    marked = [turn | {"weight": int(turn["content"] == "b"), "mood": "calm"} for turn in turns]
+    marked = [turn | {"weight": "1" if turn["content"] == "b" else 0, "mood": "calm"} for turn in turns]
     rows, report = shown([{"messages": marked}], "--sft")
     assert rows == [{"prompt": [{"role": "system", "content": "s"}, *turns[1:4]], "completion": "b"}]
     assert "messages.mood" in report

@@ -19,6 +19,7 @@ SYSTEM = {"role": "system", "content": "s"}
             [user("Given the\ntext, q")],
         ),
         ({"prompt": [SYSTEM, user("q")], "context": "x"}, [SYSTEM, user("q\n\nx")]),
+        ({"instruction": "q", "input": float("nan"), "system": float("nan")}, [user("q")]),
         ({"context": [user("q")]}, [user("q")]),
         ({"System Prompt": "s", "question": "q", "context": ""}, [SYSTEM, user("q")]),
         (

@@ -286,3 +286,9 @@ def test_a_prompt_under_an_unknown_name_is_not_dropped_in_silence():
     with pytest.raises(UserError, match="`query` might be it"):
         pair(**cells)
     assert (pair({"prompt": "query"}, **cells)[0], pair({"prompt": None}, **cells)[0]) == ("Why not?", "")
+
+
+def test_a_text_file_of_prompts_is_not_taken_for_a_table(tmp_path, shown):
+    lines = ["Sort these:\tb\ta", "A question, or an answer?", "question"]
+    (tmp_path / "a.txt").write_text(" \n".join(lines))
+    assert shown(tmp_path / "a.txt")[0] == [{"prompt": [user(line)]} for line in lines]
