@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import transformers
@@ -27,6 +28,7 @@ from rlhf.recipe.paths import adapter_base, check_model_exists
 
 # Beside our adapters, the config of the whole model. As config.json, it would pass for a model's folder.
 MODEL_CONFIG = "model_config.json"
+_shared_tokenizers: WeakValueDictionary[object, PreTrainedTokenizerBase] = WeakValueDictionary()
 
 
 @contextmanager
@@ -64,13 +66,28 @@ def load_config(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    if not Path(name, "tokenizer_config.json").exists():
-        name = adapter_base(name) or name
-    tokenizer = _load(AutoTokenizer, name)
+    """A new one, which the caller may change."""
+    tokenizer = _load(AutoTokenizer, name := _tokenizer_source(name))
     # Given only a config, transformers builds a tokenizer with no vocabulary and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"The model {name!r} has no tokenizer. Save its tokenizer in the same folder.")
     return tokenizer
+
+
+def shared_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """For callers that never change it: all get the same one, for as long as any holds it."""
+    name = _tokenizer_source(name)
+    files = frozenset(
+        (path.resolve(), path.stat().st_ctime_ns) for path in Path(name).glob("*") if path.exists()
+    )
+    key = name, model_revision(name), files
+    if (tokenizer := _shared_tokenizers.get(key)) is None:
+        tokenizer = _shared_tokenizers[key] = load_tokenizer(name)
+    return tokenizer
+
+
+def _tokenizer_source(name: str) -> str:
+    return name if Path(name, "tokenizer_config.json").exists() else adapter_base(name) or name
 
 
 def causal_lm_class(config: Any) -> Any:
@@ -88,7 +105,7 @@ def is_multimodal(config: Any) -> bool:
 def load_model(auto_class: Any, name: str, **options: Any) -> PreTrainedModel:
     """In fp32 and in main memory, with dropout off."""
     model, report = _load(auto_class, name, dtype=torch.float32, output_loading_info=True, **options)
-    _refuse_missing(name, model, report["missing_keys"])
+    _check_loaded(name, model, report["missing_keys"])
     return model.eval()
 
 
@@ -97,13 +114,19 @@ def load_with_new_head(name: str, **options: Any) -> tuple[PreTrainedModel, set[
     options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = _load(AutoModelForSequenceClassification, name, **options)
     new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    _refuse_missing(
+    _check_loaded(
         name, model, {key for key in new if key.startswith(model.base_model_prefix) and "pooler" not in key}
     )
     return model.eval(), new
 
 
-def _refuse_missing(name: str, model: PreTrainedModel, missing: Collection[str]) -> None:
+def _check_loaded(name: str, model: PreTrainedModel, missing: Collection[str]) -> None:
+    # transformers adds an adapter that it finds, unchecked, and leaves every weight frozen.
+    if hasattr(model, "peft_config"):
+        raise UserError(
+            f"{name!r} holds both a whole model and an adapter, which may already be merged into it. "
+            "Move adapter_config.json and the adapter's weights to another folder, and name one of the two."
+        )
     if missing:
         raise UserError(
             f"The model {name!r} is not a trained {type(model).__name__}: it has no {min(missing)}. "

@@ -23,9 +23,9 @@ from rlhf.models.loading import (
     is_multimodal,
     load_config,
     load_model,
-    load_tokenizer,
     load_with_new_head,
     quiet_transformers,
+    shared_tokenizer,
 )
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LoraSettings
@@ -117,7 +117,7 @@ def load_merged_classifier(folder: str) -> PreTrainedModel:
             f"The adapter {folder!r} holds no score head. Train it with peft's task type SEQ_CLS."
         )
     model, new_weights = load_with_new_head(str(adapter_base(folder)), num_labels=heads[0][0])
-    model.config.get_text_config().pad_token_id = load_tokenizer(folder).pad_token_id
+    model.config.get_text_config().pad_token_id = shared_tokenizer(folder).pad_token_id
     return merge(_load_adapter(model, folder, shapes, new_weights)).eval()
 
 
@@ -129,11 +129,12 @@ def _load_adapter(model: PreTrainedModel, folder: str, shapes: Shapes, new_weigh
     def refusal(cause: str) -> UserError:
         return UserError(f"The adapter {folder!r} does not fit its base {adapter_base(folder)!r}: {cause}")
 
-    config = PeftConfig.from_pretrained(folder)
-    if config.peft_type != "LORA":
-        raise UserError(
-            f"The adapter {folder!r} is of type {config.peft_type.value}, and only LoRA is supported."
-        )
+    try:
+        config = PeftConfig.from_pretrained(folder)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot read the adapter_config.json of {folder!r}: {error}") from None
+    if (kind := getattr(config.peft_type, "value", None)) != "LORA":
+        raise UserError(f"The adapter {folder!r} is of type {kind}, and only LoRA is supported.")
     config.inference_mode = False
     # What the adapter must supply starts as NaN, so that it shows if it is left out.
     for name in new_weights:
@@ -168,23 +169,19 @@ def _load_adapter(model: PreTrainedModel, folder: str, shapes: Shapes, new_weigh
 
 def _resize_embeddings(model: PreTrainedModel, folder: str, shapes: Shapes) -> set[str]:
     """To the vocabulary that the adapter was trained with. Returns the weights that got new rows, of NaN."""
-    names = {module: name for name, module in model.named_modules()}
     table, base = model.get_input_embeddings(), str(adapter_base(folder))
-    stored = re.compile(
-        rf"\.{names[table].rpartition('.')[2]}\.((base_layer|token_adapter|original_module)\.)*weight$"
-    )
-    size, before = (
-        next((shape[0] for key, shape in shapes.items() if stored.search(key)), None),
-        len(table.weight),
-    )
+    layer = _name_in(model, table).rpartition(".")[2]
+    stored = re.compile(rf"\.{layer}\.((base_layer|token_adapter|original_module)\.)*weight$")
+    size = next((shape[0] for key, shape in shapes.items() if stored.search(key)), None)
+    before = len(table.weight)
     has_tokenizer = Path(folder, "tokenizer_config.json").exists()
-    if size is not None and size > before and not has_tokenizer and size > len(load_tokenizer(base)):
+    if size is not None and size > before and not has_tokenizer and size > len(shared_tokenizer(base)):
         raise UserError(
             f"The adapter {folder!r} adds tokens to {base!r}. Save its tokenizer in the same folder."
         )
-    tokens = len(load_tokenizer(folder)) if has_tokenizer else 0
+    tokens = len(shared_tokenizer(folder)) if has_tokenizer else 0
     # Some bases have a token past their own table, which no adapter is to blame for.
-    if tokens > (size or before) and tokens > len(load_tokenizer(base)):
+    if tokens > (size or before) and tokens > len(shared_tokenizer(base)):
         raise UserError(
             f"The adapter {folder!r} has a tokenizer of {tokens:,} tokens, and embeddings for "
             f"{size or before:,}. Save it with save_embedding_layers=True."
@@ -193,11 +190,14 @@ def _resize_embeddings(model: PreTrainedModel, folder: str, shapes: Shapes) -> s
         return set()
     with quiet_transformers():
         model.resize_token_embeddings(size, mean_resizing=False)
-    names = {module: name for name, module in model.named_modules()}
     tables = list(filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]))
     for module in tables:
         module.weight[before:] = math.nan
-    return {f"{names[module]}.weight" for module in tables}
+    return {f"{_name_in(model, module)}.weight" for module in tables}
+
+
+def _name_in(model: nn.Module, part: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is part)
 
 
 def _short(text: str) -> str:

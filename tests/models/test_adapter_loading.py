@@ -109,3 +109,11 @@ def test_an_adapter_that_lost_part_of_its_added_tokens_is_refused(policy_recipe,
     with_added_token(tmp_path, tied=False, **how)
     with pytest.raises(UserError, match=message):
         rlhf.trainer(policy_recipe, model=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("kind", ["policy", "reward"])
+def test_a_folder_with_both_a_model_and_an_adapter_is_refused(policy_recipe, tmp_path, kind):
+    folder = tiny.save_model(tmp_path / "both", classifier=kind == "reward")
+    get_peft_model(tiny.make_model(classifier=kind == "reward"), LoraConfig()).save_pretrained(folder)
+    with pytest.raises(UserError, match="holds both a whole model and an adapter"):
+        open_adapter(kind, folder, policy_recipe)

@@ -39,6 +39,8 @@ CONTROL = {
     "cartpole": {"task": "control", "env": "CartPole-v1", "algorithm": {"name": "reinforce"}},
     "pendulum": {"task": "control", "env": "Pendulum-v1", "algorithm": {"name": "ppo-penalty", "epochs": 2}},
 }
+# The others write only their last checkpoint.
+RESUMED = ["ppo-penalty", "reward"]
 MODES = [(name, mode) for name in [*POLICIES, *REWARDS] for mode in ("ddp", "fsdp")]
 MODES += [(name, "ddp") for name in CONTROL]
 
@@ -90,7 +92,7 @@ def recipes(folder, encoder_model, chat_reward_model):
         name: {
             key: named.get(value, value) if isinstance(value, str) else value for key, value in recipe.items()
         }
-        | {"checkpoint": {"every_steps": 1, "keep": 3}}
+        | ({"checkpoint": {"every_steps": 1, "keep": 3}} if name in RESUMED else {})
         for name, recipe in given.items()
     }
 
@@ -109,7 +111,7 @@ def cut_back(run, to):
 @pytest.fixture(scope="module")
 def together(recipes, folder, alone):
     """Each launch also resumes two runs that had another number of processes."""
-    runs, earlier = {}, {name: alone[name] for name in ("ppo-penalty", "reward")}
+    runs, earlier = {}, {name: alone[name] for name in RESUMED}
     for count, shares in LAUNCHES.items():
         jobs = {(name, mode, count): recipes[name] | {"sharding": mode} for name, mode in MODES}
         jobs = {
@@ -154,7 +156,7 @@ def test_several_processes_draw_the_samples_and_reach_the_weights_of_one(alone, 
     assert_same_run(run, alone[name])
 
 
-@pytest.mark.parametrize("name", ["ppo-penalty", "reward"])
+@pytest.mark.parametrize("name", RESUMED)
 def test_a_run_resumes_on_another_number_of_processes(recipes, alone, together, tmp_path, name):
     for count in LAUNCHES:
         assert_same_run(together[name, "resumed", count], alone[name])
@@ -169,7 +171,7 @@ def test_whole_models_stay_equal_and_sharded_ones_take_half_each(together):
         for mode in ("ddp", "fsdp")
     )
     assert whole[0] == whole[1]
-    assert [share["cells"] for share in sharded] == pytest.approx([whole[0]["cells"] / 2] * 2, rel=0.01)
+    assert [share["elements"] for share in sharded] == pytest.approx([whole[0]["elements"] / 2] * 2, rel=0.01)
 
 
 def test_each_process_writes_its_share_of_a_checkpoint(together):

@@ -1,5 +1,6 @@
 """Trains each recipe of a JSON file in one launch, since starting processes takes longer than the runs."""
 
+import gc
 import hashlib
 import json
 import sys
@@ -19,12 +20,12 @@ def noting_shares(train):
         train(self)
         if isinstance(self.trainer, language.LanguageTrainer):
             optimizer = self.trainer.optimizer
-            own = [
+            held = [
                 *optimizer.snapshot().values(),
-                *(cells for adam in optimizer.adams for cells in adam.means + adam.squares),
+                *(tensor for adam in optimizer.adams for tensor in adam.means + adam.squares),
             ]
-            digest = hashlib.sha256(b"".join(cells.numpy().tobytes() for cells in own)).hexdigest()
-            shares = gather([{"cells": sum(cells.numel() for cells in own), "digest": digest}])
+            digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in held)).hexdigest()
+            shares = gather([{"elements": sum(tensor.numel() for tensor in held), "digest": digest}])
             (self.run.path / "shares.json").write_text(json.dumps(shares))
 
     return run
@@ -34,4 +35,5 @@ if __name__ == "__main__":
     TrainingLoop.train = noting_shares(TrainingLoop.train)
     for recipe in json.loads(Path(sys.argv[1]).read_text()):
         rlhf.train(recipe)
+        gc.freeze()  # Each run ends with a collection, which would walk through all of torch again.
     leave()
