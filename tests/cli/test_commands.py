@@ -12,6 +12,7 @@ import yaml
 
 import rlhf
 from rlhf.cli import main
+from rlhf.data.splits import read_prompts
 from rlhf.recipe.loading import shipped_recipes
 from rlhf.reports.tables import print_samples
 from rlhf.runs.progress import progress
@@ -64,8 +65,8 @@ def test_the_quickstart_runs_on_its_own_data_and_sentiment_ppo_finds_its_reward(
     pairs, prompts = (f"--data.train={data}/cheerful-{kind}-train.jsonl" for kind in ("pairs", "prompts"))
     assert main(["train", "sentiment-reward", f"--model={encoder_model}", pairs, *short]) == 0
     assert main(["train", "sentiment-ppo", f"--model={base_model}", prompts, *short]) == 0
-    first_prompt = json.loads((data / "cheerful-prompts-eval.jsonl").read_text().splitlines()[0])["prompt"]
-    assert first_prompt.split()[0] in capsys.readouterr().out
+    evaluated = read_prompts(rlhf.load_recipe("quickstart", {"data.max_eval_rows": 4}).data).eval
+    assert evaluated[0].prompt.split()[0] in capsys.readouterr().out
 
 
 def test_score_prints_a_line_for_each_row(chat_reward_model, tmp_path, capsys):
