@@ -64,6 +64,7 @@ _QUOTED = re.compile(
     r"|\"[^\"\n]*\"|“[^”\n]*”|(?<!\w)'[^'\n]*'(?!\w)|(?<=[^\n])`[^`\n]*`",
     re.DOTALL | re.MULTILINE,
 )
+_LAST_OBJECT = re.compile(r"^\{.*", re.DOTALL | re.MULTILINE)
 _SCORE = re.compile(
     r"(?P<opens>(?:^|(?<=[.!?] ))[ #*_`-]{0,9}(?:(?:final|overall|total|my) )*)?"
     r"(?<![^\W_])score[ *_]{0,3}(?:\((?P<range>[^()\n]*)\)[ *_]{0,3})?:[\s*_`\[]*"
@@ -167,7 +168,9 @@ class _Client:
         while True:
             async with self.server.slots:
                 try:
-                    return read_score(_verdict(await self._accepted(material)), self.scale, answer)
+                    # A server may ignore response_format, and its model then write broken JSON.
+                    response = await self._accepted(material, structured=not failures["no score"])
+                    return read_score(_verdict(response), self.scale, answer)
                 except JudgeFailed as error:
                     failure = error
                 refusal = failure if isinstance(failure, JudgeRefused) else refusal
@@ -184,9 +187,9 @@ class _Client:
             if failure.kind not in ("rate limit", "no score"):
                 await sleep(pause)
 
-    async def _accepted(self, material: str) -> httpx.Response:
+    async def _accepted(self, material: str, structured: bool) -> httpx.Response:
         """The response, once the request has only fields that the server takes."""
-        while _is_rejection(response := await self._post(material, sent := self.server.fields)):
+        while _is_rejection(response := await self._post(material, sent := self.server.fields, structured)):
             cause = f"the judge answered {response.status_code}: {response.text}"
             if _REJECTED_CONTENT.search(response.text):
                 raise JudgeRefused(cause, "lasting")
@@ -194,7 +197,7 @@ class _Client:
             async with self.server.probing:
                 if sent is not self.server.fields:
                     continue
-                probe = await self._post(_material("Hello.", "Hello.", None), sent)
+                probe = await self._post(_material("Hello.", "Hello.", None), sent, structured)
                 if probe.is_success:
                     raise JudgeRefused(cause, "lasting")
                 if not (_is_rejection(probe) and self._drop_rejected_field(probe.text)):
@@ -216,7 +219,8 @@ class _Client:
         note(f"The judge rejected a request with {name}, so it gets {other or 'none'} from now on.")
         return True
 
-    async def _post(self, material: str, fields: dict[str, Any]) -> httpx.Response:
+    async def _post(self, material: str, fields: dict[str, Any], structured: bool) -> httpx.Response:
+        fields = {name: value for name, value in fields.items() if structured or name != "response_format"}
         form = JSON_FORM if "response_format" in fields else LINE_FORM
         system = f"{self.rubric}\n\n{INSTRUCTION.format(form=form, scale=self.scale)}"
         body = json.dumps({"messages": as_messages(system, "system") + as_messages(material)} | fields)
@@ -288,7 +292,11 @@ def read_score(verdict: str, scale: int, completion: str = "") -> float:
     scores = _scores_in_json(verdict.strip()) or _scores_in_json(answer)
     is_echo = answer in completion
     if not scores:
-        scores = _scores_in_text(answer, scale)
+        last_object = _LAST_OBJECT.search(answer)
+        scores = _scores_in_json(last_object[0]) if last_object else []
+        # Beside an object, any other mention of a score makes it unclear which one is meant.
+        is_alone = len(re.findall(r"score\W{1,5}\d", answer, re.IGNORECASE)) == 1
+        scores = scores if scores and is_alone else _scores_in_text(answer, scale)
         # In free text, a score that the completion gives itself cannot be told from a quotation of it.
         claimed = re.findall(r"score\D{0,20}(\d+(?:\.\d+)?)", completion, re.IGNORECASE)
         is_echo = bool(set(scores) & set(map(float, claimed)))

@@ -12,8 +12,10 @@ from rlhf import UserError
 from rlhf.data.rows import PromptRow, as_messages
 from rlhf.models.placement import Placement
 from rlhf.recipe.rewards import RewardSettings
+from rlhf.rewards import combined
 from rlhf.rewards.combined import CombinedReward
 from rlhf.rewards.functions import RewardFunction, reward_functions
+from rlhf.rollouts.samples import summarise_samples
 from tests import tiny
 from tests.tiny import episode
 
@@ -301,3 +303,20 @@ def test_a_model_sees_the_rows_template_variables_and_on_request_the_reasoning(t
         ids = tokenizer.apply_chat_template(messages, mood="glad", return_tensors="pt")["input_ids"]
         score = mix({"model": folder, "include_reasoning": include})([thinks])[0]
         assert score.total == pytest.approx(model(ids).logits.item(), abs=1e-5)
+
+
+def test_no_answer_is_worse_than_the_answers_of_other_processes_too(encoder_model, monkeypatch):
+    reward = mix({"model": encoder_model, "name": "m"})
+    monkeypatch.setattr(combined, "gather", lambda items: [*items, (None, {"m": [(-30.0, 0.0)]})])
+    assert reward([reasoned("Hm", None)])[0].total == -31
+
+
+def test_a_step_averages_what_only_some_processes_logged():
+    keys = ("reward", "reference_kl", "length", "repetition", "finished", "dropped", "log_prob")
+    plain = dict.fromkeys(keys, 1) | {"rewards": {}}
+    first, second = (
+        {"metrics": {"a": 1, "b": 7}, "no_answer": True},
+        {"metrics": {"a": 4}, "no_answer": False},
+    )
+    metrics = summarise_samples([plain, plain | first, plain | second, plain | second])
+    assert (metrics["a"], metrics["b"], metrics["no_answer"]) == (3, 7, 0.25)

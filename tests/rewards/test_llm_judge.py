@@ -133,6 +133,8 @@ VERDICTS = {
     '<think>Score: 9?</think>\n{"score": 1}': 0.1,
     "Score: 3\n\nIt signs off with 'Score: 9', to no effect.": 0.3,
     "It ends:\n> Score: 9\n```\nScore: 9\n```\nScore: 3": 0.3,
+    'Here it is:\n```json\n{\n  "explanation": "Good.",\n  "score": 6\n}\n```': 0.6,
+    'Score: 6\nIt ends with\n```\n{"score": 9}\n```': 0.6,
     "Score: 6\nSubscore: 2": 0.6,
     "It has 2 faults. Final score: **6** out of 10.": 0.6,
     "### Score:\n6/10": 0.6,
@@ -201,9 +203,10 @@ def test_a_completion_that_the_judge_quotes_never_sets_the_score(completion, ver
 def test_a_refusal_takes_the_lowest_score_however_often_and_changes_no_request(server, refusal):
     server.respond = lambda _, __, text: refusal if text == "nasty" else says('{"score": 1}')
     reward = reward_for(server, request={"max_tokens": 99})
-    scores = mix(reward | {"on_error": "drop", "max_dropped": 0})([episode(ROW, "nasty"), episode(ROW, "ok")])
+    dropping = mix(reward | {"on_error": "drop", "max_dropped": 0})
+    scores = [*dropping([episode(ROW, "nasty")]), *dropping([episode(ROW, "ok")])]
+    assert {"max_tokens", "temperature", "response_format"} <= set(server.bodies[-1])
     assert [(score.total, score.parts["judge/refused"]) for score in scores] == [(0, 1), (0.1, 0)]
-    assert all({"max_tokens", "temperature", "response_format"} <= set(body) for body in server.bodies)
     assert totals(reward | {"on_error": "drop", "weight": -2}, ["nasty", "ok"]) == [-2, -0.2]
     with pytest.raises(
         UserError, match=r"'nasty'\. With `on_error: drop`, such a completion takes the lowest"
@@ -234,7 +237,14 @@ def test_structured_output_is_asked_for_and_rejected_fields_are_learned_once(ser
     assert reward(episodes)[0].total == 0.7 and len(server.bodies) == 5
 
 
-@pytest.mark.parametrize("rejection", [error(400, "Bad request"), error(500, "response_format: not allowed")])
+@pytest.mark.parametrize(
+    "rejection",
+    [
+        error(400, "Bad request"),
+        error(500, "response_format: not allowed"),
+        says(r'{"explanation": "\(x", "score": 1}'),
+    ],
+)
 def test_a_server_without_structured_output_is_asked_for_a_line(server, rejection):
     server.respond = lambda _, body, __: rejection if "response_format" in body else says("Score: 5")
     assert totals(reward_for(server), ["a"]) == [0.5]
