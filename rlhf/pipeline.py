@@ -1,8 +1,11 @@
-"""From a recipe to a finished run: checks, then each stage in turn. The CLI and the Python calls share it.
+"""From a recipe to a finished run. The CLI and the Python calls share this path.
 
-All that can be checked is checked before torch loads, so trainers are imported only when they are needed.
+`train` checks every stage and then runs each. A `Stage` joins one recipe to its run folder, and `prepare`
+reads its data and picks its trainer. All that can be checked is checked before torch loads, so whatever needs
+torch is imported where it is used.
 """
 
+import datetime
 import gc
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -14,38 +17,45 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rlhf.core.presets import CustomSettings
 from rlhf.data.splits import read_decided_pairs, read_examples, read_pairs, read_prompts
 from rlhf.errors import UserError
-from rlhf.parallel.process_group import agreed, check_launcher, join, launched_processes
+from rlhf.hub import pin_revisions
+from rlhf.parallel.process_group import agreed, check_launcher, join, launch, launched_processes
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
 from rlhf.recipe.loading import Source, load_recipe
 from rlhf.recipe.paths import check_model_exists, is_template_source
+from rlhf.recipe.run_date import run_date
 from rlhf.recipe.schema import DpoRecipe, LanguageRecipe, PolicyRecipe, Recipe, RewardRecipe, SupervisedRecipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.recipe.tasks import unused_keys
 from rlhf.rewards.functions import reward_functions
-from rlhf.runs.disk import discard
-from rlhf.runs.folder import Run
-from rlhf.runs.identity import run_identity
+from rlhf.runs.disk import discard, explained_write_errors
+from rlhf.runs.folder import LENGTH_KEYS, Run
+from rlhf.runs.identity import all_changes, run_identity, user_callables, without_volatile_values
 from rlhf.runs.model_card import run_length
 from rlhf.runs.trackers import check_trackers
 from rlhf.terminal import is_main_process, note, printable
+from rlhf.user_code import forget_user_files
 
 if TYPE_CHECKING:
     from rlhf.core.algorithms import Algorithm
+    from rlhf.runs.checkpoints import Checkpoint
     from rlhf.trainers.base import Trainer
 
 
-def train(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Run:
-    """Run a recipe and its stages, and return the finished run. It goes on from where it last stood."""
+def train(
+    recipe: Source, overrides: Mapping[str, Any] | None = None, *, accept_changes: bool = False, **keys: Any
+) -> Run:
+    """Run a recipe and its stages, and return the finished run. It resumes from its newest checkpoint.
+
+    With `accept_changes`, it does so although the user's code has changed since.
+    """
     whole = load_recipe(recipe, overrides, **keys)
     check_launcher(whole)
     if (whole.processes or 1) > launched_processes():
-        from rlhf.parallel.launcher import launch
-
-        launch(partial(_train_here, whole), whole.processes or 1)
+        launch(partial(_train_stages, whole, accept_changes), whole.processes or 1)
     else:
         join()
-        _train_here(whole)
-    return Run(Path(str(whole.output)))
+        _train_stages(whole, accept_changes)
+    return _run_of(whole)
 
 
 def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: Any) -> "Trainer":
@@ -55,40 +65,101 @@ def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: 
     if (whole.processes or 1) > launched_processes():
         raise UserError("processes: to run your own loop on several, start your script with torchrun.")
     join()
+    _reset_process(whole)
     stage = Stage(plan_stages(whole)[-1], whole, made_here=())
     stage.check_source()
     return stage.new_trainer()
 
 
-def dry_run(whole: Recipe) -> None:
+def dry_run(whole: Recipe, accept_changes: bool = False) -> None:
     """Check everything that needs no weights, and print what each stage would do. It writes nothing."""
     check_launcher(whole)
-    stages = _checked_stages(whole)
+    stages = _checked_stages(whole, accept_changes)
     unmade: dict[str, LanguageRecipe] = {}
     for stage in stages if is_main_process() else ():
-        if stages[-1].is_done or stage.is_done:
+        if stages[-1].is_done() or stage.is_done():
             print(printable(f"{stage.run.path} is finished.\n"))
             continue
         print(printable(f"{stage.recipe.title}. {stage.describe_start()}\n"))
-        stage.prepared.preview(unmade)
+        with run_date(stage.date):
+            stage.prepared.preview(unmade)
         if isinstance(stage.recipe, LanguageRecipe):
             unmade[str(stage.run.model)] = stage.recipe
 
 
+def _train_stages(whole: Recipe, accept_changes: bool) -> None:
+    stages = _checked_stages(whole, accept_changes)
+    last = stages[-1]
+    if agreed(last.is_done):
+        note(f"{last.run.path} is finished, and is left as it is.")
+        return
+    with explained_write_errors(last.run.path), last.run.locked() if is_main_process() else nullcontext():
+        from rlhf.trainers.base import explained_failures
+
+        with explained_failures():
+            for index, stage in enumerate(stages):
+                title = f"Stage {index + 1} of {len(stages)}: " if whole.stages else ""
+                stage.copy_from_source(last)
+                if agreed(stage.is_done):  # Again, now that the folder is locked.
+                    note(f"{title}{stage.run.path} is finished.")
+                else:
+                    note(title + stage.recipe.title)
+                    stage.train(last)
+
+
+def _checked_stages(whole: Recipe, accept_changes: bool) -> list["Stage"]:
+    """The last one is the recipe itself, whose folder holds the others."""
+    _reset_process(whole)
+    whole = _run_of(whole).with_stored_defaults(whole)
+    plan = plan_stages(whole)
+    made_here = {str(_run_of(stage).model) for stage in plan[:-1]}
+    written = [*whole.stages.values(), whole]
+    stages = [Stage(*forms, made_here, accept_changes) for forms in zip(plan, written, strict=True)]
+    for stage in reversed(stages):
+        if not stage.is_done():
+            stage.check_source()
+    return stages
+
+
+def _reset_process(whole: Recipe) -> None:
+    """Take this run's Hub revisions, and nothing that an earlier run has left in the process."""
+    inherited = Run(Path(whole.start_from)).revisions if whole.start_from else {}
+    pin_revisions(inherited | _run_of(whole).revisions)
+    forget_user_files()
+
+
+def _run_of(recipe: Recipe) -> Run:
+    return Run(Path(str(recipe.output)))
+
+
 class Stage:
-    def __init__(self, recipe: Recipe, written: Recipe, made_here: Collection[str]) -> None:
+    """One recipe with its run folder: whether it is done, where it starts, and its training."""
+
+    def __init__(
+        self, recipe: Recipe, written: Recipe, made_here: Collection[str], accept_changes: bool = False
+    ) -> None:
         """`written` still says `stage:NAME`, so that the folder's recipe.yaml repeats the run anywhere."""
-        self.recipe, self.written, self.run = recipe, written, Run(Path(str(recipe.output)))
-        self.prepared = prepare(recipe, made_here)
+        self.recipe, self.written, self.accept_changes = recipe, written, accept_changes
+        self.run = _run_of(recipe)
         self.source = Run(Path(recipe.start_from)) if recipe.start_from else None
+        self.date = self.run.date or datetime.date.today()
+        self.prepared = prepare(recipe, made_here)
+        self._callables = user_callables(written)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return run_identity(self.written)
+        """The first process's, since a global in the user's code may differ by process."""
+        identity = run_identity(self.written)
+        if self.run.has_begun and identity["code"].keys() & self.run.changes(identity):
+            identity = without_volatile_values(identity, self.written)
+        if launched_processes() > 1:
+            from rlhf.parallel.collectives import gather
 
-    @property
+            return gather([identity])[0]
+        return identity
+
     def is_done(self) -> bool:
-        return self.run.is_done(self.identity)
+        return self.run.is_done(self.identity, self.accept_changes)
 
     def check_source(self) -> None:
         """A run with a checkpoint of its own no longer needs the one that it started from."""
@@ -114,105 +185,82 @@ class Stage:
             return f"It would resume from step {found[0].step:,}."
         return f"It would start from {self.source.path}." if self.source else "It would start from step 0."
 
-    def new_trainer(self) -> "Trainer":
-        from rlhf.runs.checkpointer import newest_whole, start_from
+    def copy_from_source(self, last: "Stage") -> None:
+        """With `--from`, a stage that the other run has finished with the same keys is copied."""
+        from rlhf.parallel.collectives import wait_for_all
 
-        trainer = self.prepared.build()
+        if last.source is None or self is last:
+            return
+        theirs = Run(last.source.path / "stages" / self.run.path.name)
+        if agreed(lambda: theirs.finished and not self.run.exists and not theirs.changes(self.identity)):
+            if not last.run.has_begun:
+                last._claim()
+            if is_main_process():
+                self.run.copy_result(theirs)
+            wait_for_all()
+
+    def train(self, last: "Stage") -> None:
+        from rlhf.runs.resume import newest_whole
+        from rlhf.trainers.loop import TrainingLoop
+
+        if checkpoint := newest_whole(self.run.checkpoints):
+            trainer, notes = self._resumed_trainer(checkpoint)
+        else:
+            if self.run.has_steps:
+                note(f"{self.run.path} holds an attempt with no checkpoint, so it starts again from step 0.")
+            trainer, notes = self.new_trainer(), {}
+        if last is not self and not last.run.has_begun:
+            last._claim()
+        self._claim(trainer.steps_done)
+        TrainingLoop(trainer, self.recipe, self.run, notes, self._callables).train()
+        del trainer
+        gc.collect()  # The next stage needs the memory.
+
+    def new_trainer(self) -> "Trainer":
+        from rlhf.runs.resume import newest_whole, start_from
+
+        with run_date(self.date):
+            trainer = self.prepared.build()
         if self.source and (checkpoint := newest_whole(self.source.checkpoints)):
             start_from(trainer, checkpoint, self.source.changes(self.identity))
             note(f"Starting from the checkpoint of step {checkpoint.step:,} in {self.source.path}.")
         return trainer
 
-    def train(self, whole: "Stage") -> None:
-        """`whole` is the last stage, whose folder holds the others."""
-        from rlhf.trainers.loop import TrainingLoop
-
-        trainer, notes = self._resumed() or (self.new_trainer(), {})
-        if whole is not self and not whole.run.has_steps:
-            whole.claim()
-        self.claim()
-        TrainingLoop(trainer, self.recipe, self.run, notes).train()
-        del trainer
-        gc.collect()  # The next stage needs the memory.
-
-    def claim(self) -> None:
+    def _resumed_trainer(self, checkpoint: "Checkpoint") -> tuple["Trainer", dict[str, Any]]:
+        """With the run's notes."""
         from rlhf.parallel.collectives import wait_for_all
+        from rlhf.runs.migrations import announce_changes
+        from rlhf.runs.resume import resume
 
-        wait_for_all()  # Until every process has looked at the folder as it was.
-        if is_main_process():
-            self.run.claim(self.written, self.identity)
-        wait_for_all()
-        agreed(lambda: self.run.exists)
-
-    def _resumed(self) -> tuple["Trainer", dict[str, Any]] | None:
-        """The trainer and the run's notes, if there is a checkpoint."""
-        from rlhf.parallel.collectives import wait_for_all
-        from rlhf.runs.checkpointer import newest_whole, resume
-
-        checkpoints = self.run.checkpoints
-        if (checkpoint := newest_whole(checkpoints)) is None:
-            if self.run.has_steps:
-                note(f"{self.run.path} holds an attempt with no checkpoint, so it starts again from step 0.")
-            return None
-        trainer = self.prepared.build()
+        with run_date(self.date):
+            trainer = self.prepared.build()
         notes = resume(trainer, checkpoint)
         note(f"Resuming from the checkpoint of step {checkpoint.step:,}.")
-        if (manifest := checkpoint.manifest()) and manifest.steps < trainer.steps:
+        announce_changes(trainer, checkpoint)
+        changed, manifest = all_changes(self.run.identity, self.identity), checkpoint.manifest()
+        if manifest and LENGTH_KEYS & set(changed):
             note(f"Extending from {manifest.steps:,} to {trainer.steps:,} steps, on the new schedule.")
+        if accepted := [key for key in changed if key not in LENGTH_KEYS]:
+            note(f"It goes on with a change in {', '.join(accepted)}, which the run records.")
         wait_for_all()
-        for newer in checkpoints.newest_first() if is_main_process() else ():
+        for newer in self.run.checkpoints.newest_first() if is_main_process() else ():
             if newer.step > checkpoint.step:
                 discard(newer.path)  # It is damaged, and must not count among those that are kept.
         return trainer, notes
 
-
-def _checked_stages(whole: Recipe) -> list[Stage]:
-    whole = Run(Path(str(whole.output))).with_stored_defaults(whole)
-    plan = plan_stages(whole)
-    made_here = {str(Run(Path(str(stage.output))).model) for stage in plan[:-1]}
-    written = [*whole.stages.values(), whole]
-    stages = [Stage(*forms, made_here) for forms in zip(plan, written, strict=True)]
-    for stage in reversed(stages):
-        if not stage.is_done:
-            stage.check_source()
-    return stages
-
-
-def _train_here(whole: Recipe) -> None:
-    stages = _checked_stages(whole)
-    last = stages[-1]
-    if agreed(lambda: last.is_done):
-        note(f"{last.run.path} is finished, and is left as it is.")
-        return
-    with last.run.locked() if is_main_process() else nullcontext():
-        from rlhf.trainers.base import explained_failures
-
-        with explained_failures():
-            for index, stage in enumerate(stages):
-                title = f"Stage {index + 1} of {len(stages)}: " if whole.stages else ""
-                _take_over_stage(stage, last)
-                if agreed(partial(getattr, stage, "is_done")):  # Again, now that the folder is locked.
-                    note(f"{title}{stage.run.path} is finished.")
-                else:
-                    note(title + stage.recipe.title)
-                    stage.train(last)
-
-
-def _take_over_stage(stage: Stage, last: Stage) -> None:
-    """With `--from`, a stage that the other run has finished with the same keys is copied."""
-    if last.source is None or stage is last:
-        return
-    theirs = Run(last.source.path / "stages" / stage.run.path.name)
-    if agreed(lambda: theirs.finished and not stage.run.exists and not theirs.changes(stage.identity)):
+    def _claim(self, step: int = 0) -> None:
         from rlhf.parallel.collectives import wait_for_all
 
-        last.claim()
+        wait_for_all()  # Until every process has looked at the folder as it was.
         if is_main_process():
-            stage.run.copy_result(theirs)
+            self.run.claim(self.written, self.identity, self.date, step)
         wait_for_all()
+        agreed(lambda: self.run.exists)
 
 
 class Prepared(NamedTuple):
+    """A checked recipe, with its data read and its code imported."""
+
     build: Callable[[], "Trainer"]
     preview: Callable[[Mapping[str, LanguageRecipe]], None]
     """Prints a dry run. It takes the stage that will make each model that does not exist yet."""
@@ -285,7 +333,7 @@ def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
     functions = reward_functions(recipe.rewards, prompts.train + prompts.eval)
     judge = recipe.evaluation.judge
     judge_functions = reward_functions([judge] if judge else [], prompts.eval)
-    # Building an algorithm loads torch, so only the user's own parts are worth checking this early.
+    # Building an algorithm loads torch, so only the user's parts are worth checking this early.
     parts = (recipe.algorithm.advantage, recipe.algorithm.objective)
     algorithm = _algorithm(recipe) if any(isinstance(part, CustomSettings) for part in parts) else None
 

@@ -29,7 +29,7 @@ def is_main_process() -> bool:
 
 
 def note(text: str, on_any_process: bool = False) -> None:
-    """Only the first process speaks, unless what happened is this one's own."""
+    """Only the first process speaks, unless this one alone knows what happened."""
     if is_main_process() or on_any_process:
         prefix = "" if is_main_process() else f"Process {os.environ['RANK']}: "
         with suppress(OSError):  # A reader that has gone, as `tee` has after Ctrl-C, must not cost the run.

@@ -5,9 +5,11 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import import_module
 
 from rlhf.errors import RunFailed, Stopped, UserError
+from rlhf.parallel.signals import command_stops
 from rlhf.terminal import printable
 
 
@@ -29,6 +31,9 @@ def build_parser() -> argparse.ArgumentParser:
         "--dry_run", action="store_true", help="check, show a row, estimate memory and disk, and stop"
     )
     train.add_argument("--from", dest="start_from", metavar="RUN", help="start from another run's checkpoint")
+    train.add_argument(
+        "--accept_changes", action="store_true", help="resume although your reward's code has changed"
+    )
 
     command("recipes", "List the recipes that ship with the package.")
 
@@ -36,10 +41,12 @@ def build_parser() -> argparse.ArgumentParser:
     data = command(
         "data",
         "Print each row as it is understood, one JSON line a row.",
-        f"{reading} --data.ties=soft keeps ties.",
+        f"{reading} --data.votes reads annotators' votes, and --data.ties=soft keeps ties. With --sft it "
+        "takes --data.min_rating, and with --model also --data.max_tokens and --chat.*.",
     )
     data.add_argument("file", help="a file, a folder, or a Hub data set")
     data.add_argument("--sft", action="store_true", help="show the examples that `task: sft` would learn")
+    data.add_argument("--model", help="with --sft, show the very tokens that this model is trained on")
 
     score = command("score", "Score pairs or completions with a reward model, one JSON line a row.", reading)
     score.add_argument("model", help="a reward model, or the run that trained it")
@@ -129,12 +136,11 @@ def main(words: list[str] | None = None) -> int:
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(
-            encoding="utf-8"
-        )  # Windows would write a redirected file in its own code page.
+        sys.stdout.reconfigure(encoding="utf-8")  # Windows would write a redirected file in its code page.
     try:
-        module = import_module(f"rlhf.cli.{name if name in ('data', 'score') else 'commands'}")
-        getattr(module, f"run_{name}")(**arguments)
+        with command_stops() if words is None else nullcontext():
+            module = import_module(f"rlhf.cli.{name if name in ('data', 'score') else 'commands'}")
+            getattr(module, f"run_{name}")(**arguments)
     except (UserError, RunFailed) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -145,5 +151,8 @@ def main(words: list[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # As with `| head`. Python would complain again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:  # As when the disk is full, and a library cannot make its temporary files.
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0

@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 
 
 def run_train(
-    recipe: str, print_config: bool, dry_run: bool, start_from: str | None, flags: list[str]
+    recipe: str,
+    print_config: bool,
+    dry_run: bool,
+    start_from: str | None,
+    accept_changes: bool,
+    flags: list[str],
 ) -> None:
     loaded = load_recipe(recipe, parse_flags(flags) | ({"start_from": start_from} if start_from else {}))
     if print_config:
@@ -33,9 +38,9 @@ def run_train(
     from rlhf.parallel.process_group import leave
 
     if dry_run:
-        pipeline.dry_run(loaded)
+        pipeline.dry_run(loaded, accept_changes)
     else:
-        pipeline.train(loaded)
+        pipeline.train(loaded, accept_changes=accept_changes)
         leave()
 
 

@@ -32,7 +32,7 @@ from rlhf.reports.tables import caveats
 from rlhf.rewards.functions import reward_functions
 from rlhf.runs.disk import to_json, write_text
 from rlhf.runs.folder import Run
-from rlhf.runs.identity import _file as file_identity
+from rlhf.runs.identity import file_identity
 from rlhf.terminal import note, silenced
 
 if TYPE_CHECKING:

@@ -1,18 +1,31 @@
 """Changes to a recipe: another recipe laid over it, or `--key.sub=value` flags."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from rlhf.core.presets import ONE_UPDATE
+from rlhf.core.settings import Settings
 from rlhf.errors import UserError
 from rlhf.recipe.tasks import algorithm_section, algorithms
-from rlhf.recipe.yaml_text import parse_yaml
+from rlhf.recipe.yaml_text import MAX_DEPTH, parse_yaml
 
 _STANDS_FOR = {"steps": "epochs", "epochs": "steps"}
 _FREE_TEXT = ("system", "template")
 _UNTYPED_SECTIONS = {"args", "kwargs", "env_args", "trl"}
+
+
+def plain(value: Any, only_set: bool = False, depth: int = 0) -> Any:
+    """A copy made of dicts and lists. Functions stay themselves, which `model_dump` would turn into names."""
+    if depth > 3 * MAX_DEPTH:
+        raise UserError("The recipe contains itself, or is nested too deeply.")
+    if isinstance(value, Settings):
+        value = {key: item for key, item in value if not only_set or key in value.model_fields_set}
+    if isinstance(value, Mapping):
+        return {key: plain(item, only_set, depth + 1) for key, item in value.items()}
+    return [plain(item, only_set, depth + 1) for item in value] if isinstance(value, list) else value
 
 
 def merge(base: Any, changes: Any) -> Any:
@@ -52,7 +65,9 @@ def _kept_for(new_name: str, section: dict[str, Any], task: str) -> dict[str, An
 def set_key(section: Any, key: str, value: Any, done: str = "") -> Any:
     """`section` with a dotted key changed. A number picks an item of a list, or adds the next one."""
     first, _, rest = key.partition(".")
-    if first.isdigit() and (section is None or isinstance(section, list)):
+    if key.count(".") > MAX_DEPTH:
+        raise UserError(f"{key[:60]}…: a key can have at most {MAX_DEPTH} parts.")
+    if re.fullmatch("[0-9]{1,9}", first) and (section is None or isinstance(section, list)):
         items, index = list(section or []), int(first)
         if index > len(items):
             raise UserError(f"{done}{first}: the list has {len(items)} items, counted from 0.")
@@ -83,10 +98,10 @@ def varying_keys(recipes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]
     return {
         label: {
             key: value
-            for key, value in own.items()
+            for key, value in values.items()
             if any(other.get(key) != value for other in flat.values())
         }
-        for label, own in flat.items()
+        for label, values in flat.items()
     }
 
 

@@ -1,5 +1,6 @@
-"""Which of a recipe's values are paths, and what they are relative to."""
+"""A recipe's paths: which values are paths, where they point, and how they are shown to others."""
 
+import hashlib
 import json
 import os
 import re
@@ -7,9 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from rlhf.errors import UserError
+from rlhf.recipe.yaml_text import parse_yaml
+from rlhf.user_code import reference_to, split_reference
 
 STAGE = "stage:"
+RUN_MARKER = "run.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -27,8 +33,8 @@ def anchor_paths(recipe: dict[str, Any], locate: Callable[[str], Path]) -> None:
         )
 
     def code(value: str) -> str:
-        home, _, name = value.rpartition(":")
-        return f"{path(home)}:{name}" if home.endswith(".py") else value
+        home = split_reference(value)[0]
+        return path(home) + value.removeprefix(home) if home.endswith(".py") else value
 
     def change(section: Any, key: str, how: Callable[[str], str]) -> None:
         if isinstance(section, dict) and isinstance(section.get(key), str | Path) and section[key]:
@@ -58,18 +64,65 @@ def rewards_and_judge(recipe: dict[str, Any]) -> list[Any]:
     return [*(rewards if isinstance(rewards, list) else []), *([judge] if judge else [])]
 
 
-def shareable(value: Any, key: str = "") -> Any:
-    """To pass on: a path loses its folders, and text for the user's code, which may be a secret, goes."""
+def run_marker(folder: Path) -> dict[str, Any]:
+    """The folder's run.json. Empty if it is no run's."""
+    try:
+        marker = json.loads((folder / RUN_MARKER).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return marker if isinstance(marker, dict) and marker.get("rlhf_run") else {}
+
+
+def stored_recipe(folder: Path) -> dict[str, Any]:
+    """The keys in a run's recipe.yaml, unchecked. Empty if there are none to read."""
+    try:
+        keys = parse_yaml((folder / "recipe.yaml").read_bytes()) if run_marker(folder) else None
+    except (OSError, yaml.YAMLError):
+        return {}
+    return keys if isinstance(keys, dict) else {}
+
+
+def follow_move(folder: Path) -> Callable[[str], Path]:
+    """Where each path that a run has stored is now. Its project may have moved, or only its `folder`."""
+    folder = folder.resolve()
+    top = folder.parents[1] if folder.parent.name == "stages" and run_marker(folder.parents[1]) else folder
+    former = run_marker(top).get("path") or stored_recipe(top).get("output") or top
+
+    def is_the_runs(file: Path) -> bool:
+        with file.open("rb") as contents:
+            return hashlib.file_digest(contents, "sha256").hexdigest() in str(run_marker(folder))
+
+    def locate(stored: str) -> Path:
+        old = folder / Path(stored).expanduser()
+        if not (Path(stored).is_absolute() and old.anchor == Path(former).anchor):
+            return old
+        moved = Path(os.path.normpath(top / os.path.relpath(old, former)))
+        if moved == old or not moved.exists():
+            return old
+        is_better = not old.exists() or old.is_relative_to(former) or (moved.is_file() and is_the_runs(moved))
+        return moved if is_better else old
+
+    return locate
+
+
+def shareable(value: Any, key: str = "", keep_numbers: bool = True) -> Any:
+    """To pass on: a path loses its folders, and text for the user's code, which may be a secret, goes.
+
+    What leaves the machine does not `keep_numbers`: then only the names of that code's arguments stay.
+    """
+    sections = key.split(".")
+    if not keep_numbers and {"args", "env_args"} & set(sections[:-1]):
+        return "…"
     if isinstance(value, dict):
-        return {name: shareable(item, f"{key}.{name}") for name, item in value.items()}
+        return {name: shareable(item, f"{key}.{name}", keep_numbers) for name, item in value.items()}
     if isinstance(value, list):
-        return [shareable(item, key) for item in value]
+        return [shareable(item, key, keep_numbers) for item in value]
     if not isinstance(value, str):
         return value
-    sections = set(key.split("."))
-    if sections & {"args", "env_args"}:
+    if {"args", "env_args"} & set(sections):
         return "…"
-    if (path := Path(value)).is_absolute() and not sections & {"system", "stop"}:
+    value = reference_to(value) if sections[-1] in ("function", "use") else value
+    if (path := Path(value)).is_absolute() and not {"system", "stop"} & set(sections):
         return f"{path.parent.name}/model" if path.name == "model" else path.name
     return value
 
@@ -102,9 +155,11 @@ def adapter_base(name: str) -> str | None:
     if not config.exists() or Path(name, "config.json").exists():
         return None
     try:
-        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
+        base = str(json.loads(config.read_bytes())["base_model_name_or_path"])
     except (ValueError, KeyError):
         raise UserError(f"{config} does not name its base model.") from None
+    run = config.resolve().parent.parent
+    return str(follow_move(run)(base)) if Path(base).is_absolute() and run_marker(run) else base
 
 
 def model_in(path: str | os.PathLike[str]) -> str:

@@ -1,6 +1,7 @@
 """A run's checkpoints as folders: which there are, and whether each is as it was written."""
 
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ class _Versioned(BaseModel):
 
 
 class Manifest(_Versioned):
+    """A checkpoint's checkpoint.json."""
+
     steps: int
     """The run's planned length."""
     processes: int
@@ -26,6 +29,8 @@ class Manifest(_Versioned):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one step's checkpoint."""
+
     path: Path
 
     @property
@@ -45,16 +50,18 @@ class Checkpoint:
         """Among every `parts`th file, so that processes can share the reading."""
         if (manifest := self.manifest()) is None:
             return [MANIFEST]
-        own = sorted(manifest.files)[part::parts]
+        shard = sorted(manifest.files)[part::parts]
         return [
             name
-            for name in own
+            for name in shard
             if not (self.path / name).is_file() or digest(self.path / name) != manifest.files[name]
         ]
 
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """The folder that holds a run's checkpoints."""
+
     path: Path
 
     def at(self, step: int) -> Checkpoint:
@@ -74,3 +81,20 @@ class Checkpoints:
     def prune(self, keep: int) -> None:
         for old in self.newest_first()[keep:]:
             discard(old.path)
+
+    def give_up_oldest(self, needed: int) -> Checkpoint | None:
+        """Delete one to free the disk. The only one stays, unless that makes room for `needed` bytes."""
+        if not (found := self.newest_first()):
+            return None
+        size = sum(file.stat().st_size for file in found[-1].path.iterdir())
+        free = shutil.disk_usage(self.path).free
+        # If a write failed with enough space free, a quota is the limit, and that space is of no use.
+        if len(found) == 1 and size + free * (free < needed) < needed:
+            return None
+        discard(found[-1].path)
+        return found[-1]
+
+    def resume_hint(self) -> str:
+        if found := self.newest_first():
+            return f"The checkpoint of step {found[0].step:,} is whole, and the same command resumes from it."
+        return "There is no checkpoint, so the same command starts from step 0."

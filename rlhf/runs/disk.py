@@ -1,14 +1,17 @@
 """Files that a crash leaves whole or absent, and the JSON marker that says what a folder holds."""
 
+import errno
 import hashlib
 import json
 import math
 import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rlhf.errors import UserError
+from rlhf.errors import RunFailed, UserError
 
 LOCK = "run.lock"
 
@@ -50,6 +53,25 @@ def write_text(path: Path, text: str) -> None:
     commit(path)
 
 
+def is_disk_full(error: Exception) -> bool:
+    """Libraries that are written in Rust give only the system's words."""
+    codes = (errno.ENOSPC, errno.EDQUOT)
+    return getattr(error, "errno", None) in codes or any(os.strerror(code) in str(error) for code in codes)
+
+
+@contextmanager
+def explained_write_errors(folder: Path, advice: Callable[[], str] = str) -> Iterator[None]:
+    try:
+        yield
+    except (BrokenPipeError, UserError, RunFailed):
+        raise
+    except Exception as error:
+        if not (isinstance(error, OSError) or is_disk_full(error) or "(os error " in str(error)):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise RunFailed(f"Cannot write to {folder}: {cause}. {advice()}".strip()) from error
+
+
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -72,7 +94,7 @@ def read_object(path: Path) -> dict[str, Any]:
     """Empty if the file is absent, or holds anything else."""
     try:
         stored = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return stored if isinstance(stored, dict) else {}
 

@@ -1,4 +1,4 @@
-"""The README.md that is saved with a model. It names no local path, since models get shared."""
+"""The README.md of a saved model. It has no local path and no argument's value, since models get shared."""
 
 from pathlib import Path
 from textwrap import indent
@@ -7,19 +7,23 @@ from typing import Any
 from rlhf.recipe.control import ControlRecipe
 from rlhf.recipe.paths import shareable
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
+from rlhf.recipe.stored import HOW_TO_RUN
 from rlhf.recipe.yaml_text import to_yaml
 from rlhf.reports.tables import headline_rows, remarks
-from rlhf.runs.identity import HOW_TO_RUN
+
+_FEEDBACK = {"pairs": "preference pairs", "thumbs": "thumbs up and down", "ratings": "ratings"}
 
 
 def run_length(recipe: Recipe, steps: int) -> str:
     if isinstance(recipe, LanguageRecipe):
-        return f"{steps:,} step{'s' * (steps != 1)} of {recipe.batch_size}"
+        return (
+            f"{steps:,} step{'s' * (steps != 1)} of {'up to ' * (recipe.task == 'reward')}{recipe.batch_size}"
+        )
     return f"{steps:,} environment steps"
 
 
 def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
-    header, about, use = _describe(recipe)
+    header, about, use = _describe(recipe, summary["eval"]["after"].get("feedback", "pairs"))
     heading, *rows = headline_rows(summary["eval"]["before"], summary["eval"]["after"])
     table = "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * 3, *rows])
     table += "".join(f"\n\n- {remark}" for remark in remarks(summary))
@@ -32,10 +36,11 @@ def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
 def _recipe_section(recipe: Recipe) -> str:
     keys = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*HOW_TO_RUN, "stages"})
     # Indented, since a fence could be closed by text in the recipe.
-    return "## Recipe\n\nKeys at their defaults are left out.\n\n" + indent(to_yaml(shareable(keys)), "    ")
+    text = indent(to_yaml(shareable(keys, keep_numbers=False)), "    ")
+    return f"## Recipe\n\nKeys at their defaults are left out.\n\n{text}"
 
 
-def _describe(recipe: Recipe) -> tuple[dict[str, Any], str, str]:
+def _describe(recipe: Recipe, feedback: str) -> tuple[dict[str, Any], str, str]:
     """The card's header, what the model is, and how to open it."""
     if isinstance(recipe, ControlRecipe):
         about = f"A policy for `{recipe.env.rpartition(':')[2]}`, trained with {recipe.algorithm.name}"
@@ -50,6 +55,6 @@ def _describe(recipe: Recipe) -> tuple[dict[str, Any], str, str]:
         method = recipe.algorithm.name if isinstance(recipe, PolicyRecipe) else recipe.task.upper()
         about = f"A language model tuned from {base} with {method}"
         return header | {"pipeline_tag": "text-generation"}, about, "Open it with `AutoModelForCausalLM`."
-    about = f"A reward model trained from {base} on preference pairs"
+    about = f"A reward model trained from {base} on {_FEEDBACK[feedback]}"
     use = "Open it with `AutoModelForSequenceClassification`. Its one logit is the score."
     return header | {"pipeline_tag": "text-classification"}, about, use

@@ -1,6 +1,7 @@
 """Metrics for TensorBoard, Weights & Biases and MLflow, through accelerate's trackers. Only if asked for."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,19 @@ from rlhf.recipe.schema import Recipe
 from rlhf.terminal import is_main_process, note
 
 PROJECT = "rlhf"
+# By default W&B also takes the console's output, the command line, paths, code, git's state and the host.
+WANDB_SETTINGS = {
+    "console": "off",
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "host": "",
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
 
 
 def check_trackers(recipe: Recipe) -> None:
@@ -21,16 +35,12 @@ def check_trackers(recipe: Recipe) -> None:
 
 
 class Trackers:
-    """One that fails is dropped with a note, since the run's own logs hold everything."""
+    """The recipe's trackers. One that fails is dropped with a note, since the run's logs hold everything."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self._trackers = {name: _tracker(name, folder) for name in recipe.trackers if is_main_process()}
-        keys = {
-            key: value if isinstance(value, int | float) else str(value)
-            for key, value in dotted(shareable(recipe.model_dump(mode="json"))).items()
-        }
         self._each(lambda tracker: tracker.start())
-        self._each(lambda tracker: tracker.store_init_configuration(keys))
+        self._each(lambda tracker: tracker.store_init_configuration(_hyperparameters(recipe)))
 
     def log(self, line: dict[str, Any], prefix: str = "") -> None:
         numbers = {prefix + key: value for key, value in line.items() if type(value) in (int, float)}
@@ -49,6 +59,11 @@ class Trackers:
                 note(f"The run goes on without {name}, which raised {type(error).__name__}: {error}")
 
 
+def _hyperparameters(recipe: Recipe) -> dict[str, int | float | str]:
+    keys = dotted(shareable(recipe.model_dump(mode="json"), keep_numbers=False))
+    return {key: value if isinstance(value, int | float) else str(value) for key, value in keys.items()}
+
+
 def _tracker(name: str, folder: Path) -> Any:
     from accelerate import PartialState, tracking
 
@@ -57,5 +72,10 @@ def _tracker(name: str, folder: Path) -> Any:
     if name == "tensorboard":
         return tracking.TensorBoardTracker("tensorboard", folder)
     if name == "wandb":
-        return tracking.WandBTracker(PROJECT, name=title, dir=folder)
-    return tracking.MLflowTracker(PROJECT, run_name=title)
+        return tracking.WandBTracker(PROJECT, name=title, dir=folder, settings=WANDB_SETTINGS)
+    # MLflow tags a run with the user's name, the script's path and git's state, unless a tag is given.
+    tags = import_module("mlflow.tracking.context.registry").resolve_tags()
+    automatic = [tag for tag in tags if tag.startswith("mlflow.") and tag != "mlflow.source.type"]
+    tracker = tracking.MLflowTracker(PROJECT, run_name=title)
+    tracker.tags = dict.fromkeys(automatic, "") | (tracker.tags or {})
+    return tracker

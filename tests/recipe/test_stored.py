@@ -50,7 +50,10 @@ def test_removing_a_key_is_a_change(policy_recipe):
 def test_presets_and_loras_rate_are_defaults_in_both_formats(given, expected):
     recipe = rlhf.load_recipe(given)
     stored = recipe.model_dump(
-        mode="json", exclude={"data", "checkpoint", "sharding", "activation_checkpointing"}
+        mode="json",
+        exclude={"data", "chat", "evaluation", "checkpoint", "sharding", "activation_checkpointing"},
     )
+    for reward in stored.get("rewards", []):
+        del reward["include_reasoning"]  # Format 1 did not have it.
     for found in (keys_set_by_user(recipe), keys_set_in_format_1(stored)):
         assert set(found) - {"task", "model", "output", "stages.", "optimizer."} == expected

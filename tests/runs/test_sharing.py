@@ -1,44 +1,58 @@
-"""A model's card, and pushing it to a stand-in for the Hub."""
+"""What a run writes down, and what may leave the machine."""
 
+import sys
+from functools import partial
 from types import SimpleNamespace
-from unittest.mock import create_autospec
 
-import huggingface_hub
 import pytest
+from accelerate import tracking
 
 import rlhf
-from rlhf.cli import main
+from rlhf.runs.trackers import Trackers
+from tests import tiny
 
 
-@pytest.fixture
-def run(policy_recipe):
-    return rlhf.train(policy_recipe, {"rewards.0.args.key": "a-secret"})
+def files_holding(folder, *texts):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return [path.name for path in files if any(text.encode() in path.read_bytes() for text in texts)]
 
 
-@pytest.fixture
-def hub(monkeypatch):
-    stand_in = create_autospec(huggingface_hub.HfApi, instance=True)
-    stand_in.create_repo.return_value = SimpleNamespace(repo_id="me/tuned")
-    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: stand_in)
-    monkeypatch.setattr(huggingface_hub, "get_token", lambda: "token")
-    return stand_in
-
-
-def test_the_card_has_the_recipe_and_results_but_no_path_or_argument(run, tmp_path):
+def test_the_card_has_the_recipe_and_results_but_no_path_or_argument(policy_recipe, tmp_path):
+    arguments = {"key": "a-secret", "pin": 918273645, "table": {"b-secret": [0.5]}}
+    run = rlhf.train(policy_recipe, {"rewards.0.args": arguments})
     card = (run.model / "README.md").read_text("utf-8")
-    assert "lr: 0.001" in card and "train: prompts.jsonl" in card
+    assert "lr: 0.001" in card and "train: prompts.jsonl" in card and "pin: …" in card
     assert f"{run.summary['eval']['after']['reward']:+.2f}" in card
-    for path in run.model.iterdir():
-        assert not any(text.encode() in path.read_bytes() for text in ("a-secret", str(tmp_path.parent)))
+    assert not files_holding(run.model, "a-secret", "b-secret", "918273645", str(tmp_path.parent))
 
 
-def test_only_the_model_is_pushed_and_privately(run, hub):
-    assert main(["push", str(run.path), "me/tuned"]) == 0
-    hub.create_repo.assert_called_once_with("me/tuned", private=True, exist_ok=True)
-    hub.upload_folder.assert_called_once_with(repo_id="me/tuned", folder_path=run.model)
+def test_bound_and_closed_over_values_are_written_nowhere(policy_recipe, tmp_path):
+    table = {"c-secret": "d-secret"}
+    functions = [
+        partial(tiny.mean_id, key="a-secret", pin=918273645),
+        lambda prompts: [len(table)] * len(prompts),
+    ]
+    run = rlhf.train(policy_recipe, rewards=[{"function": function} for function in functions])
+    rlhf.evaluate(run.path, rewards=[{"function": functions[0]}], samples=1)
+    assert not files_holding(tmp_path, "-secret", "918273645")
+    with pytest.raises(rlhf.UserError, match="mean_id was given from Python"):  # Not scored without its key.
+        rlhf.evaluate(run.path)
 
 
-def test_a_public_repository_needs_the_flag(run, hub, capsys):
-    hub.repo_info.return_value = SimpleNamespace(private=False)
-    assert main(["push", str(run.path), "me/tuned"]) == 2 and "--public" in capsys.readouterr().err
-    hub.upload_folder.assert_not_called()
+def test_trackers_get_no_argument_and_capture_nothing(policy_recipe, tmp_path, monkeypatch):
+    sent = {}
+    wandb = SimpleNamespace(
+        init=lambda **options: sent.update(options),
+        config=SimpleNamespace(update=lambda values, **_: sent.update(config=values)),
+    )
+    automatic = {"mlflow.user": "ada", "mlflow.source.name": "/home/ada/a.py", "team": "asked-for"}
+    registry = SimpleNamespace(resolve_tags=lambda: automatic)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setitem(sys.modules, "mlflow.tracking.context.registry", registry)
+    monkeypatch.setattr(tracking.MLflowTracker, "start", lambda self: sent.update(tags=automatic | self.tags))
+    recipe = rlhf.load_recipe(policy_recipe, {"rewards.0.args.pin": 918273645}, trackers=["wandb", "mlflow"])
+    Trackers(recipe, tmp_path / "run")
+    assert sent["config"]["optimizer.lr"] == 1e-3 and sent["config"]["rewards.0.args.pin"] == "…"
+    assert str(tmp_path.parent) not in str(sent["config"])
+    assert sent["settings"]["console"] == "off" and sent["settings"]["x_disable_meta"]
+    assert sent["tags"] == {"mlflow.user": "", "mlflow.source.name": "", "team": "asked-for"}
