@@ -322,7 +322,7 @@ class Renderer:
 def _plain(turn: Message) -> str:
     """A turn without a template: reasoning in `<think>` tags, and each tool call as a line of JSON."""
     calls = [json.dumps(function_of(call), ensure_ascii=False) for call in turn.get("tool_calls", ())]
-    return "\n".join(filter(None, [with_inline_reasoning(turn), *calls]))
+    return with_inline_reasoning(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
 
 
 def _is_one_exchange(prompt: Turns, answer: Turns) -> bool:

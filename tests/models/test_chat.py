@@ -84,6 +84,35 @@ def test_both_sides_of_a_pair_keep_the_same_turns_and_their_whole_completions():
     assert CHAT.completions(turns("a", "b", "last"), completions, len(expected[1]) - 1) is None
 
 
+@given(st.lists(st.integers(0, 60), max_size=40), st.integers(1, 400), st.booleans())
+def test_a_dialogue_keeps_the_most_turns_that_fit(lengths, limit, has_system):
+    texts = ["x" * length for length in lengths[: len(lengths) // 2 * 2]] + ["last"]
+    ends = [turns(*texts[at:], "ok", system="rules" * has_system) for at in range(0, len(texts), 2)]
+    whole = [TOKENIZER.apply_chat_template(end)["input_ids"] for end in ends]
+    fitted = CHAT.completions(ends[0][:-1], ["ok"], limit)
+    expected = next((ids for ids in whole if len(ids) <= limit), None)
+    assert (fitted and (fitted.ids, fitted.shortened)) == (expected and ([expected], expected != whole[0]))
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None])
+def test_the_text_that_is_tokenised_follows_the_limit_and_not_the_row(template, monkeypatch):
+    renderer, sizes = Renderer(make_tokenizer(template), ChatSettings()), []
+    encode = renderer.tokenizer._encode_plus
+
+    def counted(text, **options):
+        sizes.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(renderer.tokenizer, "_encode_plus", counted)
+    for count in (201, 20001):
+        assert renderer.completions(turns(*map(str, range(count))), [None, "ok"], 300).shortened
+    assert 0 < sum(sizes) < 30 * 300
+    huge = "word " * 10**6
+    assert renderer.prompt(huge, 300) is renderer.document(huge, 300) is None
+    assert sum(sizes) < len(huge) / 50
+    assert len(renderer.document(huge[:70000], 70002).ids[0]) == 70002
+
+
 def test_the_models_stop_ids_and_the_templates_end_of_turn_all_count():
     model = make_model()
     model.generation_config.eos_token_id = [40, 41]
