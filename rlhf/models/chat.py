@@ -1,6 +1,7 @@
 """The one place where messages become ids that fit a limit, and ids become text, for every model."""
 
 import json
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class _Rendered(NamedTuple):
     """A row before it is encoded."""
 
     texts: Sequence[tuple[str, ...]]
-    """For each completion, one text or the two of a pair."""
+    """For each completion, one text, or two that are tokenised apart."""
     encode: Callable[..., Ids]
     check: Callable[[], set[str]]
     """Gives the row's notes, or refuses it."""
@@ -91,7 +92,7 @@ class Renderer:
         self._reasoning = self._template.reasoning if self._template else THINK
         self._template_reasons = bool(self._template and self._template.own_reasoning)
         self._controls = ControlTokens(tokenizer, self._template)
-        self._encoders = [partial(self._controls.encode, is_escaped=flag) for flag in (False, True)]
+        self._encoders = [partial(self._encode_chat, is_escaped=flag) for flag in (False, True)]
         # A completion that is in many pairs is tokenised once.
         self._cached = lru_cache(maxsize=256)(lambda encode, parts: encode(*parts))
 
@@ -117,22 +118,24 @@ class Renderer:
             given, answers = answers, [list(map(self._without_reasoning, turns)) for turns in answers]
             notes = {REASONING_NOT_SCORED} if answers != given else notes
 
-        def attempt(kept: Prompt) -> tuple[tuple[_Rendered, list[Ids]] | None, float]:
-            rendered, tokens, ids = self._render(kept, answers, template_kwargs or {}), 0, {}
-            for parts in sorted(rendered.texts, key=lambda parts: -sum(map(len, parts))):
-                ids[parts] = found = self._encode_within(rendered.encode, parts, limit)
-                if found is None or (tokens := max(tokens, len(found))) > limit:
-                    return None, float("inf") if found is None else tokens
-            return (rendered, [ids[parts] or [] for parts in rendered.texts]), tokens
+        # A prompt is no longer than it is with a completion.
+        measured = [index for index, turns in enumerate(answers) if turns] or [0]
+
+        def attempt(kept: Prompt) -> tuple[tuple[_Rendered, dict[int, Ids]] | None, float]:
+            rendered, ids = self._render(kept, answers, template_kwargs or {}), {}
+            for index in measured:
+                found = self._encode_within(rendered.encode, rendered.texts[index], limit)
+                if found is None or len(found) > limit:
+                    return None, math.inf if found is None else len(found)
+                ids[index] = found
+            return (rendered, ids), max(map(len, ids.values()))
 
         found, shortened = _with_most_turns(prompt, attempt, limit)
         if found is None:
             return None
-        rendered, ids = found
-        if not self._scoring and None in completions:
-            ids = self._with_prompt_ids(rendered, ids, completions.index(None))
-        notes |= rendered.check()
-        return Fitted(ids, shortened, tuple(sorted(notes))) if max(map(len, ids)) <= limit else None
+        rendered, known = found
+        ids = [known.get(index) or rendered.encode(*parts) for index, parts in enumerate(rendered.texts)]
+        return Fitted(ids, shortened, tuple(sorted(notes | rendered.check())))
 
     def document(self, text: str, limit: int) -> Fitted | None:
         """A chat that is rendered already keeps its control tokens. Any other text gets an EOS."""
@@ -252,7 +255,7 @@ class Renderer:
         is_escaped |= variables != (variables := controls.escape(variables))
         (turns, *answers), notes = escaped, {ESCAPED} if is_escaped else set()
         if is_rendered:
-            texts = [template.continued(str(prompt), answer) for answer in answers]
+            texts = [(str(prompt), template.continued(str(prompt), answer)) for answer in answers]
             notes |= {"are rendered already, so their template variables go unused"} if variables else set()
         else:
             texts = template.render(turns, answers, variables, self._scoring)
@@ -264,7 +267,9 @@ class Renderer:
                 else notes | template.check(turns, answers, variables, texts, self._scoring)
             )
 
-        return _Rendered([(text,) for text in texts], self._encoders[is_escaped], check)
+        # A model that continues an opened block has seen its line break as a token, which must stay one.
+        parts = [pair if self._reasoning.is_opened_by(pair[0][-64:]) else ("".join(pair),) for pair in texts]
+        return _Rendered(parts, self._encoders[is_escaped], check)
 
     def _render_bare(self, prompt: Turns, answers: list[Turns], variables: Variables) -> _Rendered:
         if tools := variables.get("tools"):
@@ -308,15 +313,13 @@ class Renderer:
         start = self.tokenizer.bos_token_id
         return found["input_ids"] or [self.tokenizer.eos_token_id if start is None else start]
 
-    def _with_prompt_ids(self, rendered: _Rendered, ids: list[Ids], prompt_at: int) -> list[Ids]:
-        """Where the prompt opens the reasoning, no token may join its line break to the target's."""
-        context, own = rendered.texts[prompt_at][0], ids[prompt_at]
-        if not (self._template and self._reasoning.is_opened_by(context[-64:])):
-            return ids
-        return [
-            whole if whole[: len(own)] == own else own + rendered.encode(text[len(context) :])
-            for (text,), whole in zip(rendered.texts, ids, strict=True)
-        ]
+    def _encode_chat(self, text: str, target: str = "", *, is_escaped: bool) -> Ids:
+        """No token joins the end of `text` to the start of `target`."""
+        encode = partial(self._controls.encode, is_escaped=is_escaped)
+        if not target:
+            return encode(text)
+        context, whole = encode(text), encode(text + target)
+        return whole if whole[: len(context)] == context else context + encode(target)
 
 
 def _plain(turn: Message) -> str:

@@ -27,6 +27,8 @@ TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 # The key under which a turn keeps the tags that stood around its reasoning, as they were written.
 WRITTEN_TAGS = "reasoning_tags"
 THINKING_ON: Variables = {"enable_thinking": True, "thinking": True}
+_HIDDEN = "have reasoning in earlier turns, which the chat template keeps from the model"
+_CUT = "have text that the chat template shortens or rewrites"
 
 _ASKED, _SAID, _THOUGHT, _NEXT, _TOOL, _VALUE, _RESULT, _ANCHOR = (f"zq{name}qz" for name in "abcdefgh")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -99,30 +101,32 @@ class ChatTemplate:
 
     def render(
         self, prompt: Turns, answers: Sequence[Turns], variables: Variables, whole: bool = False
-    ) -> list[str]:
-        """The generation prompt, followed by what the model would have to write for each of `answers`.
+    ) -> list[tuple[str, str]]:
+        """For each of `answers`, the generation prompt and what the model would have to write after it.
 
-        With `whole`, the template's own text for the finished dialogue, wherever that loses nothing.
+        With `whole`, nothing and the template's own text for the dialogue, wherever that loses no part.
         """
         variables, context, texts = self._usable(variables), None, []
         if any(map(_starts_with_reasoning, answers)):
             variables = self._with_thinking(prompt, variables, required=not whole)
         for answer in answers:
             if whole and answer and not self._lost(prompt, answer, variables, whole=True):
-                texts.append(self._finished(prompt, answer, variables))
+                texts.append(("", self._finished(prompt, answer, variables)))
+            elif answer and answer[0]["role"] != "assistant":  # Two dialogues that part at another turn.
+                texts.append(("", self._ended(self._finished(prompt, answer, variables), answer[-1])))
             else:
                 context = self._generation_prompt(prompt, variables) if context is None else context
-                texts.append(context + (self._target(context, prompt, answer, variables) if answer else ""))
+                texts.append((context, self._target(context, prompt, answer, variables) if answer else ""))
         return texts
 
     def continued(self, context: str, answer: Turns) -> str:
-        """A prompt that is rendered already, followed by what the model would have to write."""
+        """What the model would have to write after a prompt that is rendered already."""
         if any(turn.get("tool_calls") for turn in answer):
             self.check(_QUESTION, [answer], {}, self.render(_QUESTION, [answer], {}))
             head = self._apply(_QUESTION, True, {}).removesuffix(self.reasoning.prefill(self._context))
-            return context + self._target(head + self.reasoning.prefill(context), _QUESTION, answer, {})
+            return self._target(head + self.reasoning.prefill(context), _QUESTION, answer, {})
         text = "".join(self._ended(with_inline_reasoning(turn) + self._closing, turn) for turn in answer)
-        return context + (text and self.reasoning.after_prefill(self.reasoning.prefill(context), text))
+        return text and self.reasoning.after_prefill(self.reasoning.prefill(context), text)
 
     def _generation_prompt(self, prompt: Turns, variables: Variables) -> str:
         if prompt[-1]["role"] == "tool" and self._writes_system_only_in_last_turn:
@@ -220,22 +224,25 @@ class ChatTemplate:
         prompt: Turns,
         answers: Sequence[Turns],
         variables: Variables,
-        texts: Sequence[str],
+        rendered: Sequence[tuple[str, str]],
         whole: bool = False,
     ) -> set[str]:
         """Refuses a row that lost a part in `render`. Gives notes on what a template drops by design."""
-        variables, notes = self._usable(variables), set()
+        variables, notes, texts = self._usable(variables), set(), list(map("".join, rendered))
         for answer, text in zip(answers, texts, strict=True):
             is_own = whole and answer and not self._lost(prompt, answer, variables, whole=True)
             if not is_own and (lost := self._lost(prompt, answer, variables, whole=False)):
                 raise RowRefused(f"hold {lost}, which the chat template leaves out")
             for index, turn in enumerate(prompt + answer):
-                if not is_in(turn.get("reasoning_content", ""), text):
-                    notes.add("have reasoning in earlier turns, which the chat template keeps from the model")
-                if not all(is_in(part, text) for part in _texts_of(turn)):
-                    if not whole and answer and index == len(prompt) + len(answer) - 1:
+                is_target = not whole and answer and index == len(prompt) + len(answer) - 1
+                if _HIDDEN not in notes and not is_in(turn.get("reasoning_content", ""), text):
+                    notes.add(_HIDDEN)
+                if (is_target or _CUT not in notes) and not all(
+                    is_in(part, text) for part in _texts_of(turn)
+                ):
+                    if is_target:
                         raise RowRefused("have a completion that the chat template cuts")
-                    notes.add("have text that the chat template shortens or rewrites")
+                    notes.add(_CUT)
         for name, value in variables.items():
             if name not in self._words:
                 notes.add(unread_variable(name, value, required=not whole))
@@ -245,7 +252,8 @@ class ChatTemplate:
 
     def _lost(self, prompt: Turns, answer: Turns, variables: Variables, whole: bool) -> str | None:
         """What the template leaves out of any row of this shape."""
-        given = json.dumps(variables | {"tools": _TOOLS} if "tools" in variables else variables, default=str)
+        variables = variables | {"tools": _TOOLS} if "tools" in variables else variables
+        given = json.dumps(variables, default=str) if variables else "{}"
         return self._lost_in_shape(tuple(map(_shape, prompt)), tuple(map(_shape, answer)), given, whole)
 
     def _find_lost(
@@ -280,7 +288,9 @@ class ChatTemplate:
         before = [turn(shape, False) for shape in prompt]
         after = [turn(shape, index == len(answer)) for index, shape in enumerate(answer, start=1)]
         text = (
-            self._finished(before, after, variables) if whole else self.render(before, [after], variables)[0]
+            self._finished(before, after, variables)
+            if whole
+            else "".join(self.render(before, [after], variables)[0])
         )
         found = set(re.findall(r"zq\w+?qz", text.lower()))
         return next((name for sought, name in wanted.items() if sought not in found), None)
@@ -475,6 +485,8 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shape(turn: Message) -> _Shape:
+    if len(turn) == 2:
+        return _Shape(turn["role"], bool(turn["content"].strip()), False, ())
     calls = tuple(bool(function_of(call).get("arguments")) for call in turn.get("tool_calls", ()))
     return _Shape(turn["role"], bool(turn["content"].strip()), _starts_with_reasoning([turn]), calls)
 

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rlhf.core.token_budget import TokenBudget
-from rlhf.data.rows import Completion, Prompt, is_message
+from rlhf.data.messages import MessageReader
+from rlhf.data.rows import Completion, Prompt
 from rlhf.errors import UserError
 from rlhf.models.build import Classifier, build_model
 from rlhf.models.chat import Fitted, Renderer, Variables
@@ -88,16 +89,23 @@ class RewardModel:
         device = torch.device(device or default_device())
         return cls(str(path), Placement(device, compute_dtype(precision, device)), label)
 
-    def score(self, prompts: Sequence[Prompt | None], completions: Sequence[Completion]) -> list[float]:
-        """The raw logit for each completion's answer. Prompts and completions are strings or messages."""
+    def score(
+        self,
+        prompts: Sequence[Prompt | None],
+        completions: Sequence[Completion],
+        template_kwargs: Variables | None = None,
+    ) -> list[float]:
+        """The raw logit for each completion's answer. Prompts and completions are strings or messages.
+
+        `template_kwargs` are variables for the chat template, such as `tools`.
+        """
         if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
             raise UserError("score takes a list of prompts and an equally long list of completions.")
-        for text in (*filter(None, prompts), *completions):
-            if not isinstance(text, str) and not (isinstance(text, list) and all(map(is_message, text))):
-                raise UserError(
-                    f"A prompt or completion must be a string or a list of messages, not {text!r}."
-                )
-        fits = self.fit([prompt or "" for prompt in prompts], [[completion] for completion in completions])
+        fits = self.fit(
+            [_standard(prompt or "", "prompts") for prompt in prompts],
+            [[_standard(completion, "completions")] for completion in completions],
+            [template_kwargs or {}] * len(prompts),
+        )
         if None in fits:
             raise UserError(f"Text {fits.index(None)} is longer than the model's {self.max_tokens} tokens.")
         return [scores[0] for scores in self.score_fitted(fits) if scores is not None]
@@ -127,6 +135,15 @@ class RewardModel:
         texts = [ids for fit in fits if fit for ids in fit.ids]
         scores = iter(self.scorer.score_all(texts).tolist())
         return [[next(scores) for _ in fit.ids] if fit else None for fit in fits]
+
+
+def _standard(text: Any, argument: str) -> Prompt:
+    """A string, or messages in any form that a data file may have."""
+    if isinstance(text, str):
+        return text
+    if not (isinstance(text, list) and text and all(isinstance(turn, dict) for turn in text)):
+        raise UserError(f"A prompt or completion must be a string or a list of messages, not {text!r}.")
+    return MessageReader("score").messages(text, argument)
 
 
 def critic_from_reward(recipe: PolicyRecipe, tokenizer: PreTrainedTokenizerBase) -> Critic:

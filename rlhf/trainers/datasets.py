@@ -211,19 +211,19 @@ class SupervisedDataset:
         self.steps = recipe.step_count(len(self.train), recipe.batch_size)
 
     def encode(self, row: Pair | CompletionRow) -> Example:
-        fit = self._fit(row)
+        fit = self._fit(row, with_prompt=True)
         assert fit is not None
         prompt, *texts = fit.ids
         # Found on ids, since a template or a tokenizer may not keep the prompt's last tokens as they were.
         start = max(min(common_length(prompt, ids) for ids in texts), 1)
         return Example(texts, start)
 
-    def _fit(self, row: Pair | CompletionRow) -> Fitted | None:
-        """The prompt's ids, and then those of each text."""
+    def _fit(self, row: Pair | CompletionRow, with_prompt: bool = False) -> Fitted | None:
+        """The ids of each text. `with_prompt` puts those of the prompt first."""
+        first = int(with_prompt)
         if isinstance(row, CompletionRow) and row.is_document:
             fit = self.renderer.document(str(row.completions[0]), self._limit)
-            return fit and replace(fit, ids=[[], *fit.ids])
-        fit = self.renderer.completions(
-            row.prompt, [None, *row.completions], self._limit - len(self._ending), row.template_kwargs
-        )
-        return fit and replace(fit, ids=[fit.ids[0], *(ids + self._ending for ids in fit.ids[1:])])
+            return fit and replace(fit, ids=[[]] * first + fit.ids)
+        texts, limit = [*[None] * first, *row.completions], self._limit - len(self._ending)
+        fit = self.renderer.completions(row.prompt, texts, limit, row.template_kwargs)
+        return fit and replace(fit, ids=fit.ids[:first] + [ids + self._ending for ids in fit.ids[first:]])

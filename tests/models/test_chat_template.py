@@ -188,6 +188,13 @@ def test_a_refusal_names_what_the_template_leaves_out(template, prompt, completi
             renderer_for(template, scoring=scoring).completions(prompt, [completion], LIMIT)
 
 
+def test_dialogues_that_part_at_a_users_turn_get_no_generation_prompt_before_it():
+    renderer, prompt = renderer_for("smollm2"), [QUESTION, turn("assistant", "A")]
+    rest = [turn("user", "Why?"), turn("assistant", "Rain.")]
+    expected = renderer.tokenizer.apply_chat_template(prompt + rest)["input_ids"]
+    assert renderer.completions(prompt, [None, rest], LIMIT).ids[1] == expected
+
+
 def test_a_template_that_wants_arguments_as_text_gets_json_once():
     assert '```json\n{"city": "Bergen"}\n```' in trained(renderer_for("deepseekv3_v2"), "Q", [call()])[1]
 

@@ -45,7 +45,7 @@ def test_sft_trains_on_a_call_and_on_the_answer_with_the_tools_in_context(tool_m
 def test_a_pair_of_calls_is_seen_with_its_tools(tool_model, tmp_path, task):
     rows = [tools() | {"prompt": [QUESTION], "chosen": [call("Bergen")], "rejected": [call("Berlin")]}]
     data = {"train": tiny.write_rows(tmp_path / "pairs.jsonl", rows), "max_tokens": 2048}
-    dataset = rlhf.trainer(task=task, model=tool_model, data=data, output=tmp_path / "run").dataset
+    dataset = rlhf.trainer({"task": task}, model=tool_model, data=data, output=tmp_path / "run").dataset
     found, template = dataset.encode(dataset.train[0]), dataset.renderer.tokenizer.apply_chat_template
     expected = [template([QUESTION, call(city)], **tools())["input_ids"] for city in ("Bergen", "Berlin")]
     assert (found.texts if task == "dpo" else found) == expected
