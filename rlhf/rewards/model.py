@@ -17,7 +17,7 @@ from rlhf.errors import UserError
 from rlhf.models.build import Classifier, build_model
 from rlhf.models.chat import Fitted, Renderer, Variables
 from rlhf.models.hardware import compute_dtype, default_device
-from rlhf.models.loading import context_length, load_config, load_tokenizer
+from rlhf.models.loading import context_length, load_config, load_tokenizer, shared_tokenizer
 from rlhf.models.lora import add_adapters
 from rlhf.models.memory import token_budget
 from rlhf.models.placement import Placement
@@ -42,7 +42,7 @@ class RewardRenderer:
     @classmethod
     def of(cls, name: str, chat: ChatSettings | None = None) -> "RewardRenderer":
         """By default, with the chat settings that the model was trained with."""
-        config, tokenizer = load_config(name), load_tokenizer(name)
+        config, tokenizer = load_config(name), (shared_tokenizer if chat is None else load_tokenizer)(name)
         saved, is_training = getattr(config, CONFIG_KEY, {}), chat is not None
         trained_with = ChatSettings(**saved.get("chat", {}))
         chat = chat or trained_with
