@@ -160,7 +160,7 @@ def test_another_environment_resumes_with_new_episodes(tmp_path):
     run, trainer = rlhf.train(recipe), rlhf.trainer(recipe)
     trainer.step()
     trainer.after_loading()
-    trainer.reward_normaliser.[:] = 0
+    trainer.reward_normaliser._returns[:] = 0
     assert trainer.step() | {"seconds": 0} == run.metrics[1] | {"seconds": 0}
 
 
