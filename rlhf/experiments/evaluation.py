@@ -20,10 +20,12 @@ from rlhf.data.splits import (
 )
 from rlhf.errors import UserError
 from rlhf.experiments.statistics import interval, summarise
+from rlhf.hub import pin_revisions
 from rlhf.recipe.data import DataSettings, PromptDataSettings
 from rlhf.recipe.loading import load_recipe, plain
 from rlhf.recipe.overrides import dotted, set_key
 from rlhf.recipe.paths import adapter_base, anchor_paths, check_model_exists, shareable
+from rlhf.recipe.run_date import run_date
 from rlhf.recipe.schema import EvalRecipe, LanguageRecipe, Recipe, RewardRecipe
 from rlhf.recipe.stages import plan_stages
 from rlhf.recipe.validation import checked
@@ -59,9 +61,10 @@ def evaluate(
     run = find_run(Path(source))
     if run and run.identity["task"] == "control":
         return _evaluate_control(run, changes)
-    if run and run.identity["task"] == "reward":
-        return _evaluate_reward_model(run, changes)
-    return _evaluate_language_model(source, run, changes)
+    with run_date(run.date if run else None):
+        if run and run.identity["task"] == "reward":
+            return _evaluate_reward_model(run, changes)
+        return _evaluate_language_model(source, run, changes)
 
 
 def find_run(path: Path) -> Run | None:
@@ -89,10 +92,12 @@ def recipe_of(run: Run) -> Recipe:
 def eval_recipe(source: str | os.PathLike[str], changes: Mapping[str, Any]) -> EvalRecipe:
     """With a run's data, rewards and sampling, and compared with the model that it started from."""
     given: dict[str, Any] = {"model": str(source), "against": adapter_base(str(source))}
+    _pin_revisions(source)
     if run := find_run(Path(source)):
         recipe = recipe_of(run)
         given = eval_keys(recipe) | {"model": str(run.model), "against": getattr(recipe, "model", None)}
         given["chat"]["template"] = None  # The saved tokenizer holds it, wherever its file is now.
+        given["chat"]["date"] = given["chat"].get("date") or run.date
     for key, value in changes.items():
         given = set_key(given, key, plain(value))
     anchor_paths(given, lambda path: Path(path).expanduser())
@@ -158,6 +163,7 @@ def _keep(run: Run, result: dict[str, Any]) -> None:
 
 def _evaluate_reward_model(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
     """The figures of its card. The seed rebuilds the starting model."""
+    _pin_revisions(run.path)
     start = load_recipe(recipe_of(run), changes | {"processes": None})
     tuned = load_recipe(start, {"model": str(run.model), "lora": None, "chat.template": None})
     assert isinstance(start, RewardRecipe) and isinstance(tuned, RewardRecipe)
@@ -253,6 +259,8 @@ def _lineage(*models: str | None) -> Iterator[Run]:
     while waiting:
         if (run := waiting.pop()) and run.path.resolve() not in found:
             found.add(run.path.resolve())
+            if run.exists and run.identity["task"] == "control":
+                raise UserError(f"{run.path} is a control run, and holds no language model.")
             yield run
             with suppress(UserError):  # Its recipe cannot be read, which makes its history incomplete too.
                 recipe = recipe_of(run)
@@ -261,6 +269,12 @@ def _lineage(*models: str | None) -> Iterator[Run]:
                     _run_at(Path(recipe.model)),
                     Run(Path(recipe.start_from)) if recipe.start_from else None,
                 ]
+
+
+def _pin_revisions(source: str | os.PathLike[str]) -> None:
+    """Load what the run loaded from the Hub. Its pins take precedence over those of earlier runs."""
+    runs = list(_lineage(str(source)))
+    pin_revisions({name: commit for run in reversed(runs) for name, commit in run.revisions.items()})
 
 
 def _original_splits(run: Run, given: DataSettings) -> Splits[Any] | None:

@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM
 
 import rlhf
 from rlhf.cli import main
+from rlhf.experiments.evaluation import eval_recipe
 from rlhf.experiments.statistics import best_of_n, diversity, pass_at, summarise, win_rate
+from rlhf.hub import pinned_revisions
 from tests import tiny
 
 SEEN = []
@@ -140,3 +142,14 @@ def test_a_script_can_evaluate_the_run_that_its_own_function_rewarded(policy_rec
     ]
     (script := tmp_path / "script.py").write_text("\n".join(lines))
     assert runpy.run_path(str(script))["result"]["after"]["reward"]["mean"] == 1
+
+
+def test_evaluation_and_generation_keep_the_runs_date_and_hub_revisions(policy_recipe):
+    run = rlhf.train(policy_recipe)
+    record = json.loads((run.path / "run.json").read_text())
+    record |= {"date": "2020-02-03", "revisions": {"some/model": "a" * 40}}
+    (run.path / "run.json").write_text(json.dumps(record))
+    assert str(eval_recipe(run.path, {}).chat.date) == "2020-02-03"
+    assert pinned_revisions() == record["revisions"]
+    eval_recipe(policy_recipe["model"], {})
+    assert pinned_revisions() == {}

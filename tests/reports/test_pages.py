@@ -159,6 +159,17 @@ def test_a_reward_run_counts_the_pairs_that_its_batches_held(reward_recipe, tmp_
     assert log.curve("accuracy").x.tolist() == [3, 6, 9] and log.spent()["samples"] == 9
 
 
+def test_damaged_lines_cost_a_report_only_those_lines(recipe):
+    run = rlhf.train(recipe)
+    for name in ("metrics.jsonl", "samples.jsonl", "evaluations.jsonl"):
+        first, second, *rest = (run.path / name).read_bytes().splitlines()
+        damaged = [second[:40], b"\xff\0", b"[1]", b"{}", b'{"step": "x", "tokens": [1]}']
+        damaged.append(b'{"step": 2, "reward": [], "seconds": "x", "split": "eval", "tokens": [null]}')
+        (run.path / name).write_bytes(b"\n".join([first, *damaged, *rest, second[:9]]))
+    assert MARKUP in Page(rlhf.report(run.path)).text
+    assert Log(run).curve("reward").x.tolist() == [6, 18, 24]
+
+
 def test_reasoning_and_tool_calls_are_shown_as_text():
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": "é"}}}
     dialogue = [
