@@ -40,7 +40,7 @@ _CLEAR_THUMBS = _thumbs(
     "true thumbs_up thumbsup 👍 liked upvote", "false thumbs_down thumbsdown 👎 disliked downvote"
 )
 # These are as often the classes of some other task.
-_POSSIBLE_THUMBS = _thumbs("1 +1 up like yes y good positive", "0 -1 down dislike no n bad negative")
+_POSSIBLE_THUMBS = _thumbs("1 up like yes y good positive", "0 -1 down dislike no n bad negative")
 
 Tally = tuple[int, int, int]
 """A row's votes for a, for b, and for a tie."""

@@ -189,10 +189,10 @@ def _best_completion(row: CompletionRow, record: Record) -> list[CompletionRow]:
         return [
             CompletionRow(row.prompt, [row.completions[best]], row.where, template_kwargs=row.template_kwargs)
         ]
-    # What was judged is the last exchange, with any tool calls in it.
-    start = max(
-        (index + 1 for index, turn in enumerate(completion[:-1]) if turn["role"] == "user"), default=0
-    )
+    # What was judged is the last turn, with the tool calls that led to it.
+    start = len(completion) - 1
+    while start and (completion[start - 1]["role"] == "tool" or "tool_calls" in completion[start - 1]):
+        start -= 1
     return _turn_rows(prompt + completion, len(prompt) + start, record)
 
 

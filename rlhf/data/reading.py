@@ -20,7 +20,7 @@ from rlhf.data.formats import (
     required_judgement,
 )
 from rlhf.data.record import COMPLETION_COLUMNS, DIALOGUE_COLUMNS, Record
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, written_text
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, text_of, written_text
 from rlhf.data.sources import TRAIN_SPLITS, read_records
 from rlhf.errors import UserError
 from rlhf.recipe.data import ReadingSettings
@@ -31,6 +31,7 @@ Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
 
 COMPARED_COMPLETIONS = 8
 UNUSED_COLUMNS_SHOWN = 20
+_SUMMARY_ROWS = ("", "total", "totals", "grand total", "sum", "average", "mean")
 _CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
 
 
@@ -193,9 +194,13 @@ def rated_groups(
             counts.drop(f"have no `{column}`", record.where)
             return []
         row = replace(completion_row(record), rating=rating)
+        is_empty = not written_text(row.completions[0]).strip()
+        if is_empty and text_of(row.prompt).strip(" :").lower() in _SUMMARY_ROWS:
+            counts.drop("hold a total, or nothing, and no completion", row.where)
+            return []
         if not row.prompt:
             counts.note("have no prompt", row.where)
-        if not written_text(row.completions[0]).strip():
+        if is_empty:
             counts.note("have an empty completion", row.where)
         return [row]
 

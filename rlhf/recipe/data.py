@@ -1,7 +1,6 @@
 """The keys under `data`."""
 
 import codecs
-import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -15,7 +14,10 @@ Vote = bool | int | float | str
 def plain_vote(vote: Any) -> str:
     """One spelling for 1, 1.0 and " 1", and for any case."""
     text = str(vote).strip().lower()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+    try:
+        return f"{float(text.replace(',', '.')):zg}"
+    except ValueError:
+        return text
 
 
 class VoteSettings(Settings):

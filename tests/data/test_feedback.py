@@ -74,7 +74,13 @@ def test_a_reward_model_refuses_feedback_that_it_cannot_use(tmp_path, rows, mess
 
 
 def test_the_side_with_more_votes_wins(shown, refusal):
-    votes = [{"v": 1, "w": "1.0"}, {"v": 2, "w": 0}, {"v": 1, "w": 2}, {"w": [2, 1, 2]}, {"v": "", "w": None}]
+    votes = [
+        {"v": 1, "w": "1E+00"},
+        {"v": 2, "w": 0},
+        {"v": 1, "w": 2},
+        {"w": [2, 1, 2]},
+        {"v": "", "w": None},
+    ]
     rows = [
         {"prompt": "q", "response1": f"a{n}", "response2": f"b{n}"} | given for n, given in enumerate(votes)
     ]

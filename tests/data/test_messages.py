@@ -74,6 +74,7 @@ EXPORTS = {
             {"role": "model", "parts": [{"text": "Four."}]},
         ],
     },
+    "preference": {"tools": TOOLS, "chosen": DIALOGUE, "rejected": [DIALOGUE[0], assistant("No.")]},
     "completion": {"tools": TOOLS, "prompt": DIALOGUE[:1], "completion": DIALOGUE[1:]},
 }
 EXAMPLES = [

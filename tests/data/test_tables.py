@@ -46,7 +46,12 @@ def test_lists_of_turns_are_a_dialogue_and_other_brackets_stay_text(tmp_path, sh
 
 
 def test_a_semicolon_file_has_decimal_commas(tmp_path, shown):
-    rows = [["prompt", "completion", "rating"], ["q", "0,875", "0,875"], ["q", "b", "1,250"]]
+    rows = [
+        ["prompt", "completion", "rating"],
+        ["q", "0,875", "0,875"],
+        ["q", "b", "1,250"],
+        ["Total", "", "2,125"],
+    ]
     lines, _ = shown(save_csv(tmp_path / "a.csv", *rows, separator=";"))
     assert [(line["completion"], line["rating"]) for line in lines] == [("0,875", 0.875), ("b", 1.25)]
 
