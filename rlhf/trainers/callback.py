@@ -1,11 +1,13 @@
 """What a policy run does between steps: evaluate, raise alarms, and keep the best-judged weights."""
 
+import math
 from typing import Any
 
 from rlhf.core.optimizer import BestWeights
 from rlhf.experiments.alarms import Alarms
 from rlhf.recipe.schema import PolicyRecipe
 from rlhf.terminal import note
+from rlhf.trainers.datasets import Prompts
 
 
 class EvaluationCallback:
@@ -19,6 +21,18 @@ class EvaluationCallback:
     @property
     def should_stop(self) -> bool:
         return any(alarm["kind"] in self._settings.stop_on for alarm in self.alarms.raised)
+
+    def split(self, prompts: Prompts) -> tuple[list[int], list[int]]:
+        """The indices of the held-out prompts that pick the model, if any, and of those that report on it."""
+        rows, settings = range(len(prompts)), self._settings
+        if settings.judge is None or settings.keep != "best" or settings.validation_share == 0:
+            return [], list(rows)
+        ids = [prompts[row].prompt_id for row in rows]
+        distinct = sorted(set(ids))
+        count = min(math.ceil(settings.validation_share * len(distinct)), len(distinct) - 1)
+        # Spread evenly, since a file may be sorted by topic.
+        picking = {distinct[index * len(distinct) // count] for index in range(count)}
+        return [row for row in rows if ids[row] in picking], [row for row in rows if ids[row] not in picking]
 
     def should_evaluate(self, step: int) -> bool:
         return self.every is not None and (step % self.every == 0 or step == self._steps or self.should_stop)

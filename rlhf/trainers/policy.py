@@ -59,7 +59,7 @@ class PolicyTrainer(LanguageTrainer):
         """`functions` are the rewards that are Python functions, by their index in the recipe."""
         super().__init__(recipe)
         self.recipe, self._functions, self.held_out = recipe, functions, rows.held_out
-        self.prompts = PromptDataset(recipe, rows)
+        self.prompts, self.overlap = PromptDataset(recipe, rows), rows.overlap
         self.cursor, self.steps, renderer = self.prompts.cursor, self.prompts.steps, self.prompts.renderer
         self.tokenizer = renderer.tokenizer
         self.kl_penalty = build_kl_penalty(recipe.reference_kl, self.steps, recipe.algorithm.leash == "loss")
@@ -88,6 +88,8 @@ class PolicyTrainer(LanguageTrainer):
         self._judge = judge and CombinedReward([judge], judge_functions, placement, recipe.token_budget)
         self.best = BestWeights(self.optimizer)
         self.callback = EvaluationCallback(recipe, self.steps, self.best)
+        self._validation_rows, self._eval_rows = self.callback.split(self.prompts.eval)
+        self.has_validation_split = bool(self._validation_rows)
 
     def training_step(self) -> Metrics:
         step, seed = self.steps_before + self.steps_done, self.recipe.seed
@@ -106,22 +108,14 @@ class PolicyTrainer(LanguageTrainer):
         return metrics
 
     def evaluate(self) -> Metrics:
-        """Each call uses the same random numbers, so a difference between calls is the model's.
+        """Each call uses the same random numbers, so a difference between calls is the model's."""
+        if self.best.is_restored and not self.has_validation_split:
+            # Luck on the usual random numbers helped to pick this model.
+            return self._measure(self._eval_rows, Purpose.CONFIRMING) | {"picked_the_model": True}
+        return self._measure(self._eval_rows, Purpose.EVALUATION)
 
-        A model that the judge has picked gets new ones, since luck on the old ones helped to pick it.
-        """
-        self.samples, prompts = [], self.prompts.eval
-        purpose = Purpose.CONFIRMING if self.best.is_restored else Purpose.EVALUATION
-        for start in range(0, len(prompts), EVAL_BATCH):
-            batch = [prompts[row] for row in range(len(prompts))[start : start + EVAL_BATCH]]
-            rollout, episodes = self.collector.collect(batch, [self.recipe.seed, purpose, start])
-            samples = describe_samples(rollout, episodes)
-            add_tokens(samples, rollout, self.prompts.renderer, DETAILED_IN_EVALUATION - start)
-            if self._judge:
-                for sample, score in zip(samples, self._judge(episodes), strict=True):
-                    sample["judge"] = score.total
-            self.samples += gather(samples)
-        return summarise_samples(self.samples) | {"rows": len(self.samples), "held_out": self.held_out}
+    def validate(self) -> Metrics:
+        return self._measure(self._validation_rows or self._eval_rows, Purpose.EVALUATION)
 
     def probe(self, index: int) -> Rollout:
         """A rollout that training never sees, in groups that any estimator can use."""
@@ -147,6 +141,21 @@ class PolicyTrainer(LanguageTrainer):
     def after_loading(self) -> None:
         super().after_loading()
         self.sampler.update_weights(self.policy.model, version=self.steps_before + self.steps_done)
+
+    def _measure(self, rows: list[int], purpose: Purpose) -> Metrics:
+        """Samples once from each of these held-out prompts."""
+        self.samples = []
+        for start in range(0, len(rows), EVAL_BATCH):
+            batch = [self.prompts.eval[row] for row in rows[start : start + EVAL_BATCH]]
+            rollout, episodes = self.collector.collect(batch, [self.recipe.seed, purpose, start])
+            samples = describe_samples(rollout, episodes)
+            add_tokens(samples, rollout, self.prompts.renderer, DETAILED_IN_EVALUATION - start)
+            if self._judge:
+                for sample, score in zip(samples, self._judge(episodes), strict=True):
+                    sample["judge"] = score.total
+            self.samples += gather(samples)
+        tested = {"rows": len(rows), "held_out": self.held_out, "overlap": min(self.overlap, len(rows))}
+        return summarise_samples(self.samples) | tested
 
     def _build_models(self, placement: Placement, uses_critic: bool) -> BuiltModel[LanguageModel]:
         recipe = self.recipe

@@ -42,7 +42,8 @@ def test_a_half_done_run_resumes_to_the_weights_that_the_release_reached(name, c
 
 @pytest.mark.parametrize("name", ["ppo-penalty", "stages", "grpo", "reward", "cartpole", "sac"])
 def test_a_new_run_reaches_those_weights_too(name):
-    assert_ends_as_it_did(rlhf.train(f"{name}.yaml", output="new"), name)
+    as_then = {"evaluation.validation_share": 0} if name == "ppo-penalty" else {}
+    assert_ends_as_it_did(rlhf.train(f"{name}.yaml", as_then, output="new"), name)
 
 
 @pytest.mark.parametrize("name", ["ppo-penalty", "stages", "reward", "sft", "frozenlake", "td3"])

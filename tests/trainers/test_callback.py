@@ -26,7 +26,7 @@ def gamed(policy_recipe, tmp_path):
     changes = {"rewards.0.function": tiny.vowel_share, "optimizer.lr": 4e-3, "data.eval": held_out}
     changes |= {
         "reference_kl.coefficient": 0.001,
-        "evaluation": {"judge": {"function": some_vowels}, "every": 3},
+        "evaluation": {"judge": {"function": some_vowels}, "every": 3, "validation_share": 0},
     }
     return rlhf.load_recipe(policy_recipe, changes, steps=30, batch_size=32)
 
@@ -58,6 +58,17 @@ def test_a_gamed_reward_raises_an_alarm_and_the_kept_model_is_from_before(gamed,
     torch.testing.assert_close(weights(stopped), weights(run), atol=0, rtol=0)
     last = rlhf.train(gamed, {"evaluation.keep": "last"}, output=tmp_path / "last")
     assert last.summary["eval"]["after"]["judge"] == run.evaluations[-1]["judge"]
+
+
+def test_a_picked_model_is_reported_on_prompts_that_did_not_pick_it(gamed):
+    run = rlhf.train(gamed, {"evaluation.validation_share": 0.5}, steps=3)
+    picking, reporting = (
+        {sample["prompt"] for sample in run.lines("samples.jsonl") if sample["split"] == split}
+        for split in ("checkup", "eval")
+    )
+    assert picking == {f"Held {n}" for n in range(0, 40, 2)}
+    assert reporting == {f"Held {n}" for n in range(1, 40, 2)}
+    assert [run.summary["eval"][side]["rows"] for side in ("before", "after")] == [20, 20]
 
 
 def test_a_resumed_run_keeps_the_same_model_and_alarms(gamed, tmp_path, monkeypatch):
