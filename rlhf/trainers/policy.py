@@ -66,7 +66,7 @@ class PolicyTrainer(LanguageTrainer):
 
         uses_critic = algorithm.estimator.uses_critic
         placement = self._plan_memory(MemoryEstimate(recipe, self.prompts.longest, uses_critic))
-        reward = CombinedReward(recipe.rewards, functions, placement, recipe.token_budget)
+        self._reward = CombinedReward(recipe.rewards, functions, placement, recipe.token_budget)
         self._set_model(built := self._build_models(placement, uses_critic))
         self.policy = TokenPolicy(built.module, built.critic, self.budget)
         self.learner = Learner(self.policy, self.optimizer, algorithm, self.kl_penalty, self.budget)
@@ -78,7 +78,7 @@ class PolicyTrainer(LanguageTrainer):
             built.reference,
             self.sampler,
             self.stops,
-            reward,
+            self._reward,
             recipe.generation,
             sampler_matches_learner=built.module.owns_decode_loop and self.dtype == torch.float32,
             needs_distribution=algorithm.objective.kl_to_old is not None,
@@ -93,6 +93,7 @@ class PolicyTrainer(LanguageTrainer):
 
     def training_step(self) -> Metrics:
         step, seed = self.steps_before + self.steps_done, self.recipe.seed
+        self._show_progress_to_rewards()
         prompts = self._in_groups(self.cursor.next_batch(), self.recipe.algorithm.group_size)
 
         episodes = self.collector.run(prompts, [seed, Purpose.SAMPLING, step])
@@ -145,6 +146,7 @@ class PolicyTrainer(LanguageTrainer):
     def _measure(self, rows: list[int], purpose: Purpose) -> Metrics:
         """Samples once from each of these held-out prompts."""
         self.samples = []
+        self._show_progress_to_rewards()
         for start in range(0, len(rows), EVAL_BATCH):
             batch = [self.prompts.eval[row] for row in rows[start : start + EVAL_BATCH]]
             rollout, episodes = self.collector.collect(batch, [self.recipe.seed, purpose, start])
@@ -170,6 +172,10 @@ class PolicyTrainer(LanguageTrainer):
         )
         has_reference = self.kl_penalty is not None
         return build_model(source, placement, recipe, has_reference, critic if uses_critic else None)
+
+    def _show_progress_to_rewards(self) -> None:
+        for reward in filter(None, [self._reward, self._judge]):
+            reward.set_progress(self.steps_done, self.steps)
 
     def _in_groups(self, rows: list[int], group_size: int) -> list[TokenizedPrompt]:
         return [prompt for row in rows for prompt in [self.prompts.train[row]] * group_size]

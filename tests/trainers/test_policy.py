@@ -309,3 +309,11 @@ def test_metrics_of_the_ratio_are_logged_only_where_it_can_leave_1(policy_recipe
     assert (
         metrics["approx_kl"] > 0 if epochs > 1 else metrics.keys().isdisjoint({"approx_kl", "clip_fraction"})
     )
+
+
+def test_a_reward_function_sees_the_trainers_progress(policy_recipe):
+    def progress(prompts, trainer_state):
+        return [trainer_state.global_step / trainer_state.max_steps] * len(prompts)
+
+    run = rlhf.train(policy_recipe, rewards=[{"function": progress}])
+    assert [line["reward"] for line in run.metrics] == [0, 0.5] and run.summary["eval"]["after"]["reward"] == 1
