@@ -50,16 +50,10 @@ class Learner:
         if self.policy.memoryless:
             rollout = rollout.by_action(loss_shares(rollout, self.settings.aggregate))
         assert rollout.advantages is not None
+        # This factor on the learning rate is 1, except for PPO-Penalty.
         self.optimizer.damping = self.objective.damping(variance(rollout.advantages, rollout.action_weights))
 
-        if not self.needs.kl_to_old:
-            rollout.distribution = None  # It is large, and each micro-batch would copy it.
-        else:
-            self.policy.mark_old()
-            rollout.log_prob = None if rollout.distribution is None else rollout.log_prob
-        # With one minibatch, the first epoch's own forward pass is the old policy's.
-        if rollout.log_prob is None and self.settings.minibatches > 1:
-            self._retrying(lambda: self._keep_as_old(rollout))
+        self._prepare_old_policy(rollout)
 
         updates = [self._gradient_step(rollout, rows) for rows in self._minibatches(rollout, random)]
         metrics = mean_metrics(updates) | {"updates": len(updates)}
@@ -84,6 +78,21 @@ class Learner:
             advantages = whiten(advantages, rollout.action_weights)
         returns = None if returns is None else weighted(returns, counts)
         return replace(rollout, advantages=weighted(advantages, counts), returns=returns)
+
+    def _prepare_old_policy(self, rollout: Rollout) -> None:
+        """The ratio needs `rollout.log_prob`, which is log π_old. It has one of three sources.
+
+        The collector sets it if the sampler's arithmetic is the learner's. Otherwise, with one minibatch, the
+        first epoch's own forward pass gives it. With several, it takes a pass of its own here.
+        """
+        if self.needs.kl_to_old:
+            self.policy.mark_old()
+            if rollout.distribution is None:  # The exact KL needs it, and one pass gives both.
+                rollout.log_prob = None
+        else:
+            rollout.distribution = None  # It is large, and each micro-batch would copy it.
+        if rollout.log_prob is None and self.settings.minibatches > 1:
+            self._retrying(lambda: self._keep_as_old(rollout))
 
     def _minibatches(self, rollout: Rollout, random: np.random.Generator) -> Iterator[Tensor]:
         """This process's rows of each minibatch. The shuffle is global, so sharding does not change it."""
@@ -138,8 +147,8 @@ class Learner:
         terms, ratio = self.objective(outputs, batch, batch.advantages), probability_ratio(outputs, batch)
         loss = terms["policy_loss"]
         if outputs.value is not None:
-            terms |= self._value_terms(outputs.value, batch)
-            loss = loss + terms["loss"]
+            critic = self._value_terms(outputs.value, batch)
+            terms["value_loss"], loss = critic["value_loss"], loss + critic["loss"]
         if outputs.entropy is not None:
             loss = loss - self.settings.entropy_bonus * outputs.entropy
         if self.kl_penalty and self.kl_penalty.in_loss:

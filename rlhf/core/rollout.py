@@ -43,7 +43,7 @@ class Rollout:
     reference_log_prob: Tensor | None = None
     """[batch, time] The same under the reference policy, if there is one."""
     log_prob: Tensor | None = None
-    """[batch, time] The same by the learner's arithmetic. The learner fills it in if the collector cannot."""
+    """[batch, time] log π_old, by the learner's arithmetic, which fills it in if the collector cannot."""
     distribution: Tensor | None = None
     """[batch, time, features] What rebuilds the collecting policy's distribution. Set with `log_prob`."""
     advantages: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Value functions for tokens."""
+"""A language model and its critic, as the policy that the learner trains."""
 
 from collections.abc import Callable, Iterable
 
@@ -36,7 +36,7 @@ class Critic(nn.Module):
 
 
 class TokenPolicy:
-    """A rollout's `data` is `Episodes`, and its `distribution` is what the model's head takes."""
+    """Each token is an action. A rollout's `data` is a `TokenBatch`, and its `distribution` hidden states."""
 
     memoryless = False
 

@@ -85,7 +85,9 @@ class PolicyTrainer(LanguageTrainer):
         )
 
         judge = recipe.evaluation.judge
-        self._judge = judge and CombinedReward([judge], judge_functions, placement, recipe.token_budget)
+        self._judge = None
+        if judge is not None:
+            self._judge = CombinedReward([judge], judge_functions, placement, recipe.token_budget)
         self.best = BestWeights(self.optimizer)
         self.callback = EvaluationCallback(recipe, self.steps, self.best)
         self._validation_rows, self._eval_rows = self.callback.split(self.prompts.eval)

@@ -316,4 +316,6 @@ def test_a_reward_function_sees_the_trainers_progress(policy_recipe):
         return [trainer_state.global_step / trainer_state.max_steps] * len(prompts)
 
     run = rlhf.train(policy_recipe, rewards=[{"function": progress}])
-    assert [line["reward"] for line in run.metrics] == [0, 0.5] and run.summary["eval"]["after"]["reward"] == 1
+    assert [line["reward"] for line in run.metrics] == [0, 0.5] and run.summary["eval"]["after"][
+        "reward"
+    ] == 1
