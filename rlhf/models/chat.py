@@ -251,8 +251,8 @@ class Renderer:
         is_rendered = isinstance(prompt, str) and self._is_rendered(prompt)
         dialogues = [[] if is_rendered else turns, *answers]
         escaped = [list(map(controls.escape_turn, dialogue)) for dialogue in dialogues]
-        is_escaped = escaped != dialogues
-        is_escaped |= variables != (variables := controls.escape(variables))
+        given, variables = variables, controls.escape(variables)
+        is_escaped = escaped != dialogues or variables != given
         (turns, *answers), notes = escaped, {ESCAPED} if is_escaped else set()
         if is_rendered:
             texts = [(str(prompt), template.continued(str(prompt), answer)) for answer in answers]
@@ -261,11 +261,9 @@ class Renderer:
             texts = template.render(turns, answers, variables, self._scoring)
 
         def check() -> set[str]:
-            return (
-                notes
-                if is_rendered
-                else notes | template.check(turns, answers, variables, texts, self._scoring)
-            )
+            if is_rendered:
+                return notes
+            return notes | template.check(turns, answers, variables, texts, self._scoring)
 
         # A model that continues an opened block has seen its line break as a token, which must stay one.
         parts = [pair if self._reasoning.is_opened_by(pair[0][-64:]) else ("".join(pair),) for pair in texts]

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 import rlhf
 from rlhf.cli import main
 from rlhf.data.rows import PromptRow
+from rlhf.models.chat import Renderer
 from rlhf.recipe.run_date import run_date
 from rlhf.rollouts.collector import run_episodes
 from rlhf.rollouts.episode import TokenizedPrompt
@@ -95,14 +96,29 @@ def test_a_reward_model_trains_on_answers_and_scores_them(reward_recipe, tmp_pat
 
 
 def test_a_saved_reward_model_keeps_its_date(reward_recipe, tmp_path):
-    with run_date(date(2020, 2, 3)):
-        trainer = rlhf.trainer(reward_recipe, {"chat.template": DATED, "chat.date": "2021-03-04"})
-    trainer.save(tmp_path / "named")
+    rlhf.trainer(reward_recipe, {"chat.template": DATED, "chat.date": "2021-03-04"}).save(tmp_path / "named")
     rlhf.trainer(reward_recipe, {"chat.template": DATED}).save(tmp_path / "today")
     with run_date(date(2040, 1, 1)):
         renderers = [rlhf.RewardModel.load(tmp_path / name).renderer for name in ("named", "today")]
     days = [renderer.decode(renderer.completions("Q", ["A"], 99).ids[0])[:11] for renderer in renderers]
     assert days == ["04 Mar 2021", date.today().strftime("%d %b %Y")]
+
+
+def test_a_run_goes_on_with_the_date_of_its_first_day(policy_recipe):
+    seen = []
+    policy_recipe |= {"chat": {"template": DATED + "<think>"}, "batch_size": 2}
+    marker = rlhf.train(policy_recipe, steps=1).path / "run.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"date": "2020-02-03"}))
+    with pytest.MonkeyPatch.context() as patch:
+        answer = Renderer.answer
+
+        def watched(self, prompt_ids, text):
+            seen.append((self.decode(prompt_ids)[:11], answer(self, prompt_ids, text)))
+            return seen[-1][1]
+
+        patch.setattr(Renderer, "answer", watched)
+        rlhf.train(policy_recipe, steps=2)
+    assert set(seen) == {("03 Feb 2020", None)}
 
 
 def save_bert(folder, **settings):
