@@ -33,7 +33,7 @@ def noting_shares(train):
 
 if __name__ == "__main__":
     TrainingLoop.train = noting_shares(TrainingLoop.train)
+    gc.freeze()  # Each run ends with a collection, which would walk through all of torch again.
     for recipe in json.loads(Path(sys.argv[1]).read_text()):
         rlhf.train(recipe)
-        gc.freeze()  # Each run ends with a collection, which would walk through all of torch again.
     leave()
