@@ -102,6 +102,7 @@ def _train_stages(whole: Recipe, accept_changes: bool) -> None:
                 stage.copy_from_source(last)
                 if agreed(stage.is_done):  # Again, now that the folder is locked.
                     note(f"{title}{stage.run.path} is finished.")
+                    stage.record_accepted_changes()
                 else:
                     note(title + stage.recipe.title)
                     stage.train(last)
@@ -198,6 +199,13 @@ class Stage:
             if is_main_process():
                 self.run.copy_result(theirs)
             wait_for_all()
+
+    def record_accepted_changes(self) -> None:
+        """A finished stage may share the code that was mended, and must not stop the next resume."""
+        if self.accept_changes and agreed(lambda: self.run.changes(self.identity)):
+            self._claim(self.run.summary["steps"])
+            if is_main_process():
+                self.run.finish(self.run.summary)
 
     def train(self, last: "Stage") -> None:
         from rlhf.runs.resume import newest_whole

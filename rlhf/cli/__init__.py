@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
         "takes --data.min_rating, and with --model also --data.max_tokens and --chat.*.",
     )
     data.add_argument("file", help="a file, a folder, or a Hub data set")
-    data.add_argument("--sft", action="store_true", help="show the examples that `task: sft` would learn")
+    data.add_argument("--sft", action="store_true", help="show the examples that `task: sft` trains on")
     data.add_argument("--model", help="with --sft, show the very tokens that this model is trained on")
 
     score = command("score", "Score pairs or completions with a reward model, one JSON line a row.", reading)

@@ -84,9 +84,9 @@ def _read(name: str, locate: Locate, readers: tuple[Path, ...], is_parent: bool 
     try:
         given = parse_yaml(path.read_bytes())
     except (yaml.YAMLError, OSError) as error:
-        raise UserError(
-            f"Cannot read the recipe {path}: {error}".replace('in "<byte string>", ', "")
-        ) from None
+        cause = str(error).replace('in "<byte string>", ', "")
+        hint = "\nIt has a no-break space, as text from a web page may. Type a plain one." * ("\xa0" in cause)
+        raise UserError(f"Cannot read the recipe {path}: {cause}{hint}") from None
     if not isinstance(given, dict):
         raise UserError(f"The recipe {path} must hold keys and values, such as `task: policy`.")
     if _is_stored(path):

@@ -12,6 +12,7 @@ from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.overrides import set_key
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.tasks import recipe_class
+from rlhf.user_code import definition_of
 
 Section = TypeVar("Section", bound=Settings)
 
@@ -105,7 +106,7 @@ def _describe(fault: Any, known: list[str], prefix: str) -> str:
     where = (prefix + key).rstrip(".")
     if fault["loc"][-1:] == ("<name>",):
         forms = f"{fault['ctx']['expected']}, or {{use: file.py:Name}} for your own"
-        return f"{where}: should be {forms}, not {fault['input']!r}."
+        return f"{where}: should be {forms}, not {_shown(fault['input'])}."
     if fault["type"] == "extra_forbidden" and "<own>" in fault["loc"]:
         return f"{where}: unknown key. The keys here are use, args."
     if fault["type"] == "extra_forbidden":
@@ -117,8 +118,17 @@ def _describe(fault: Any, known: list[str], prefix: str) -> str:
     if fault["type"] == "model_type":
         inner = [name for name in known if name.startswith(re.sub(r"\.\d+", ".N", key) + ".")]
         names = ", ".join(name.rpartition(".")[2] for name in inner[:4])
-        return f"{where}: must be a mapping with keys such as {names}, not {fault['input']!r}."
-    return f"{where}: {fault['msg'].removeprefix('Input ')}, not {fault['input']!r}."
+        return f"{where}: must be a mapping with keys such as {names}, not {_shown(fault['input'])}."
+    return f"{where}: {fault['msg'].removeprefix('Input ')}, not {_shown(fault['input'])}."
+
+
+def _shown(value: Any) -> str:
+    """Without the values that a callable holds, which may be a key."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_shown, value))}]"
+    return f"the function {definition_of(value).__name__}" if callable(value) else repr(value)
 
 
 def _suggest_key(key: str, known: list[str]) -> str:

@@ -103,25 +103,25 @@ class _Walk:
         return os.path.relpath(text, self._folder) if is_near else text
 
     def _container(self, name: str, value: Any, depth: int) -> object:
+        """The items of a small one get entries of their own, since one of them may be a counter."""
+
         def whole(item: object) -> str:
+            if type(item) in (str, int, float):
+                return repr(item)
             outer, self.entries = self.entries, {}
             self.record("", item, depth)
             inner, self.entries = self.entries, outer
-            return short_hash(sorted(item for item in inner.items() if FILE not in item[0]))
+            return short_hash(sorted(entry for entry in inner.items() if FILE not in entry[0]))
 
         if isinstance(value, set | frozenset):
-            return sorted(map(whole, list(value)))
-        # A key may be a secret, so it is no part of a name.
-        pairs: list[tuple[Any, object]] = (
-            [(whole(key), item) for key, item in list(value.items())]
-            if isinstance(value, dict)
-            else list(enumerate(value))
-        )
-        if len(pairs) > MAX_ITEMS_BY_NAME or name.count("/[") > 1:
-            return sorted((key, whole(item)) for key, item in pairs)
-        for key, item in pairs:
-            self.record(f"{name}/[{key}]", item, depth)
-        return sorted(key for key, _ in pairs)
+            return "set", sorted(map(whole, list(value)))
+        is_dict = isinstance(value, dict)
+        items = [(whole(key), item) for key, item in list(value.items() if is_dict else enumerate(value))]
+        if len(items) > MAX_ITEMS_BY_NAME or name.count("/[") > 1:
+            return is_dict, sorted((key, whole(item)) for key, item in items)
+        for key, item in items:
+            self.record(f"{name}/[{short_hash(key)}]", item, depth)  # A key may be a secret.
+        return is_dict, sorted(key for key, _ in items)
 
     def _function(self, name: str, function: FunctionType, depth: int) -> object:
         code, parts = function.__code__, dict(vars(function))
@@ -199,11 +199,12 @@ def _library_name(definition: Any) -> str:
 
 
 def _is_library_class(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if file:
+    if kind.__module__ == "__main__":
+        return False
+    if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
         return is_library_file(file)
     methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
-    return kind.__module__ != "__main__" and all(is_library_file(own.__code__.co_filename) for own in methods)
+    return all(is_library_file(method.__code__.co_filename) for method in methods)
 
 
 def _user_source(module: ModuleType) -> bytes | None:

@@ -177,7 +177,9 @@ def _in_todays_keys(stored: Identity) -> dict[str, Any]:
         key: value for key, value in with_added_keys(stored_keys(stored)).items() if key not in HOW_TO_RUN
     }
     beside = {key: stored[key] for key in stored.keys() & {_BESIDE_WEIGHTS}}
-    return keys | beside | {"stages": {name: _in_todays_keys(own) for name, own in stored["stages"].items()}}
+    return (
+        keys | beside | {"stages": {name: _in_todays_keys(stage) for name, stage in stored["stages"].items()}}
+    )
 
 
 def _blank_code(identity: Identity) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The README.md of a saved model. It has no local path and no argument's value, since models get shared."""
 
+import re
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -11,6 +12,7 @@ from rlhf.recipe.stored import HOW_TO_RUN
 from rlhf.recipe.yaml_text import to_yaml
 from rlhf.reports.tables import headline_rows, remarks
 
+_RECIPE_SECTION = re.compile(r"## Recipe\n\nKeys at their defaults are left out\.\n(\n*    .*\n)+")
 _FEEDBACK = {"pairs": "preference pairs", "thumbs": "thumbs up and down", "ratings": "ratings"}
 
 
@@ -31,6 +33,11 @@ def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
     return (
         f"---\n{to_yaml(header)}---\n\n{about}, for {length}.\n{use}\n\n{table}\n\n{_recipe_section(recipe)}"
     )
+
+
+def with_todays_recipe_section(card: str, recipe: Recipe) -> str:
+    """A card of format 1 shows bound values and numeric arguments. The rest of it may be the user's text."""
+    return _RECIPE_SECTION.sub(lambda _: _recipe_section(recipe), card)
 
 
 def _recipe_section(recipe: Recipe) -> str:

@@ -1,4 +1,4 @@
-"""A checkpoint's large tensors, through torch.distributed.checkpoint. Each process writes its share."""
+"""A checkpoint's large tensors, through torch.distributed.checkpoint. Each process writes its shard."""
 
 import pickle
 import warnings

@@ -1,6 +1,8 @@
 """Metrics for TensorBoard, Weights & Biases and MLflow, through accelerate's trackers. Only if asked for."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,9 +40,12 @@ class Trackers:
     """The recipe's trackers. One that fails is dropped with a note, since the run's logs hold everything."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self._trackers = {name: _tracker(name, folder) for name in recipe.trackers if is_main_process()}
-        self._each(lambda tracker: tracker.start())
-        self._each(lambda tracker: tracker.store_init_configuration(_hyperparameters(recipe)))
+        self._trackers: dict[str, Any] = {}
+        for name in recipe.trackers if is_main_process() else ():
+            with self._dropped_if_it_fails(name):
+                tracker = self._trackers[name] = _tracker(name, folder)
+                tracker.start()
+                tracker.store_init_configuration(_hyperparameters(recipe))
 
     def log(self, line: dict[str, Any], prefix: str = "") -> None:
         numbers = {prefix + key: value for key, value in line.items() if type(value) in (int, float)}
@@ -52,11 +57,16 @@ class Trackers:
 
     def _each(self, call: Callable[[Any], object]) -> None:
         for name, tracker in list(self._trackers.items()):
-            try:
+            with self._dropped_if_it_fails(name):
                 call(tracker)
-            except Exception as error:
-                del self._trackers[name]
-                note(f"The run goes on without {name}, which raised {type(error).__name__}: {error}")
+
+    @contextmanager
+    def _dropped_if_it_fails(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._trackers.pop(name, None)
+            note(f"The run goes on without {name}, which raised {type(error).__name__}: {error}")
 
 
 def _hyperparameters(recipe: Recipe) -> dict[str, int | float | str]:
@@ -67,6 +77,9 @@ def _hyperparameters(recipe: Recipe) -> dict[str, int | float | str]:
 def _tracker(name: str, folder: Path) -> Any:
     from accelerate import PartialState, tracking
 
+    # Both libraries would report to their makers, which nobody has asked for.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     PartialState()  # The trackers' own logging needs it.
     title = f"{folder.parent.name}/{folder.name}"  # In a comparison, the parent names the variant.
     if name == "tensorboard":

@@ -131,3 +131,35 @@ def test_stages_run_in_their_own_folders_and_take_only_their_own_overrides(load,
 def test_a_shipped_recipe_printed_in_full_is_the_same_recipe(load, name):
     recipe = load_recipe(name)
     assert load(to_yaml(recipe.model_dump(mode="json"))) == recipe
+
+
+LAUGHS = "".join(f"k{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" for n in range(12))
+CHAIN = "".join(f"k{n}: &a{n} [{f'*a{n - 1}' if n else 'x'}]\n" for n in range(2000))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("chat: " + "[" * 3000 + "]" * 3000, [], "levels deep"),
+        ("stages: &all {again: {stages: *all}}", [], r"\*all is inside"),
+        (LAUGHS, [], "grows too large"),
+        (CHAIN, [], "grows too large"),
+        ("chat: {date: 2026-02-30}", [], "out of range"),
+        ("chat: !!map x", [], "expected a mapping"),
+        ("", ["--chat.kwargs=" + "{a: " * 3000], "levels deep"),
+        ("", ["--chat.kwargs" + ".a" * 3000 + "=1"], "at most 40 parts"),
+    ],
+    ids=range(8),
+)
+def test_an_endless_or_unreadable_value_is_a_message(load, text, flags, message):
+    with pytest.raises(UserError, match=message):
+        load(POLICY + text, *flags)
+
+
+def test_an_alias_repeats_a_section_and_a_mapping_cannot_hold_itself(load):
+    recipe = load(POLICY + "chat: {kwargs: {a: &shared {n: 1}, b: {<<: *shared, m: 2}}}")
+    assert recipe.chat.kwargs == {"a": {"n": 1}, "b": {"n": 1, "m": 2}}
+    endless = {"task": "sft"}
+    endless["stages"] = {"again": endless}
+    with pytest.raises(UserError, match="contains itself"):
+        load_recipe(endless)

@@ -57,3 +57,17 @@ def test_presets_and_loras_rate_are_defaults_in_both_formats(given, expected):
         del reward["include_reasoning"]  # Format 1 did not have it.
     for found in (keys_set_by_user(recipe), keys_set_in_format_1(stored)):
         assert set(found) - {"task", "model", "output", "stages.", "optimizer."} == expected
+
+
+def test_a_key_that_is_set_to_null_is_a_change(policy_recipe):
+    stop_after(1, policy_recipe)
+    with pytest.raises(rlhf.UserError, match=r"differs in rewards\.0\.args\.limit\."):
+        rlhf.train(policy_recipe, {"rewards.0.args.limit": None})
+
+
+def test_a_finished_stage_is_copied_although_a_default_has_changed(policy_recipe, tmp_path, new_default):
+    recipe = policy_recipe | {"steps": 1, "stages": {"first": policy_recipe | {"steps": 1}}}
+    first = rlhf.train(recipe)
+    new_default()
+    second = rlhf.train(recipe, start_from=first.path, output=tmp_path / "second")
+    assert len({(run.path / "stages/first/summary.json").read_text() for run in (first, second)}) == 1
