@@ -22,6 +22,12 @@ def default_device() -> torch.device:
     )
 
 
+def gpu_memory(device: torch.device) -> int:
+    """Bytes that this process may use: the card's, or the share of them that torch's allocator is held to."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(device))
+
+
 def compute_dtype(precision: Precision, device: torch.device, model_type: str = "") -> torch.dtype:
     if precision == "auto":
         precision = "bf16" if _has_bf16(device) and model_type not in TOO_ROUGH_IN_BF16 else "fp32"
