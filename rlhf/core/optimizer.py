@@ -157,20 +157,16 @@ class Optimizer:
 
     def in_full_precision(self, parameter: Tensor) -> Tensor:
         """A whole fp32 copy in main memory, to be saved."""
-        return self._masters.get(parameter, parameter).detach().to("cpu", torch.float32, copy=True)
+        return self._masters.get(parameter, parameter).detach().to("cpu", copy=True).float()
 
     def as_whole(self, shard: Tensor, parameter: Tensor) -> Tensor:
         """This process's shard of something shaped like `parameter`, as a checkpoint takes it."""
         return shard
 
     def _adopt(self, parameter: nn.Parameter, dtype: torch.dtype, device: torch.device | None) -> None:
-        given = parameter.detach()
         if parameter.requires_grad:
-            self._masters[parameter] = given = given.to(device, torch.float32)
-        elif not is_exact_in(dtype, given):
-            self._masters[parameter] = given  # To be saved as it came.
-        parameter.data = given.to(device, dtype)  # In fp32 the two share their memory.
-        if parameter.requires_grad:
+            self._masters[parameter] = master = parameter.detach().to(device, torch.float32)
+            parameter.data = master.to(dtype)  # In fp32 the two share their memory.
             parameter.grad_dtype = torch.float32
 
     def _master(self, parameter: Tensor) -> Tensor:
@@ -195,11 +191,6 @@ class Optimizer:
                 f"The gradient was NaN or infinite in {MAX_SKIPPED_IN_A_ROW} updates in a row. "
                 "Lower optimizer.lr or, if the run is in bf16, set precision to fp32."
             )
-
-
-def is_exact_in(dtype: torch.dtype, tensor: Tensor) -> bool:
-    """Most checkpoints are in bf16, and then a frozen weight needs no fp32 copy."""
-    return tensor.dtype == dtype or torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
 def norm(gradients: list[Tensor]) -> float:

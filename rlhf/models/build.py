@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     AutoModelForSequenceClassification,
     PreTrainedModel,
@@ -18,7 +18,7 @@ from transformers import (
 from rlhf.core.optimizer import Groups, Optimizer
 from rlhf.errors import UserError
 from rlhf.models.backbone import freeze_lower_layers, recompute_activations
-from rlhf.models.checks import choose_paths
+from rlhf.models.checks import choose_paths, in_fp32
 from rlhf.models.hardware import TOO_ROUGH_IN_BF16
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.loading import (
@@ -39,20 +39,26 @@ from rlhf.models.lora import (
 from rlhf.models.multimodal import freeze_towers, text_backbone
 from rlhf.models.placement import Placement, Skeleton
 from rlhf.models.policy import Critic
+from rlhf.models.saving import ModelWriter
 from rlhf.models.scorer import Scorer
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LanguageRecipe, LoraSettings, PolicyRecipe
 from rlhf.terminal import note
 
 Model = TypeVar("Model", bound=LanguageModel | Scorer)
-LoadedModel = TypeVar("LoadedModel", covariant=True)
 
 
-class Source(Protocol[LoadedModel]):
+class Source(Protocol[Model]):
     """Where a model's weights come from, and which head it has."""
 
-    def load(self, keep_adapter: bool) -> tuple[LoadedModel, Adapted | None]:
-        """In fp32 and on the fastest path that passes its check. An adapter is merged, or else returned."""
+    @property
+    def name(self) -> str: ...
+
+    def load(self, keep_adapter: bool, in_fp32: bool) -> tuple[Model, Adapted | None]:
+        """As stored, or `in_fp32`. An adapter is merged, or else returned."""
+
+    def choose_paths(self, module: Model) -> None:
+        """Puts the model on the fastest path that passes its check."""
 
 
 @dataclass
@@ -64,8 +70,7 @@ class BuiltModel(Generic[Model]):
     optimizer: Optimizer | None = None
     reference: Model | None = None
     critic: Critic | None = None
-    to_save: Skeleton[Any] | None = None
-    """The `transformers` model or, with LoRA, peft's wrapper around it."""
+    writer: ModelWriter | None = None
     gather: Callable[[], AbstractContextManager[Model]] | None = None
     """Gives a whole copy of a sharded model, to sample from."""
 
@@ -82,11 +87,16 @@ def build_model(
     `reference` adds a frozen copy of the model at step 0, and `critic` makes a critic for it. With LoRA the
     three are modules over one set of frozen weights.
     """
-    module, loaded_adapter = source.load(keep_adapter=bool(training and training.lora))
+    keep_adapter = bool(training and training.lora)
+    # An adapter that is merged into master weights must not be rounded away.
+    merges_masters = training is not None and not keep_adapter and adapter_base(source.name) is not None
+    module, loaded_adapter = source.load(keep_adapter, merges_masters or placement.dtype == torch.float32)
     model, is_classifier = module.model, isinstance(module, Scorer)
     if training is None:
         if is_classifier and model.config.model_type in TOO_ROUGH_IN_BF16:
             placement = replace(placement, dtype=torch.float32)
+        module.requires_grad_(False)
+        place_and_check(source, module, placement)
         module.set_passes(placement.frozen(module, text_backbone(model)))
         return BuiltModel(module, placement)
 
@@ -98,13 +108,15 @@ def build_model(
             _continued(loaded_adapter, lora) if loaded_adapter else add_adapters(model, lora, is_classifier)
         )
 
+    stored = place_and_check(source, module, placement)
+
     built = BuiltModel(module, placement)
     if reference:
         built.reference = placement.copy(module, trainable=False)
         if lora and not loaded_adapter:
             switch_off_adapters(built.reference)
     built.critic = critic(module) if critic else None
-    built.to_save = Skeleton(adapted or model)
+    built.writer = ModelWriter(model, adapted, stored)
     if placement.sharded:
         from rlhf.parallel.fsdp import gathered
 
@@ -112,6 +124,14 @@ def build_model(
         built.gather = partial(Skeleton(module).filled, fetch, placement.device)
     _prepare_for_training(built, training)
     return built
+
+
+def place_and_check(source: Source[Model], module: Model, placement: Placement) -> dict[Tensor, Tensor]:
+    """For a model whose trainable weights are chosen. Returns what `Placement.load` does."""
+    stored = placement.load(module)
+    with in_fp32(module.model):
+        source.choose_paths(module)
+    return stored
 
 
 def _prepare_for_training(built: BuiltModel[Model], recipe: LanguageRecipe) -> None:
@@ -127,7 +147,6 @@ def _prepare_for_training(built: BuiltModel[Model], recipe: LanguageRecipe) -> N
     module.set_passes(passes)
     if separate:
         separate.passes = passes
-    # Last, so that a weight that it shares has its fp32 value kept before it is rounded.
     if built.reference:
         built.reference.set_passes(placement.frozen(built.reference, text_backbone(built.reference.model)))
 
@@ -183,17 +202,18 @@ class CausalLM:
     check: Callable[[LanguageModel], None] | None = None
     """A further start-up check, such as the decode loop's."""
 
-    def load(self, keep_adapter: bool) -> tuple[LanguageModel, Adapted | None]:
-        adapted = load_adapted_language_model(self.name) if adapter_base(self.name) else None
+    def load(self, keep_adapter: bool, in_fp32: bool) -> tuple[LanguageModel, Adapted | None]:
+        adapted = load_adapted_language_model(self.name, in_fp32) if adapter_base(self.name) else None
         if adapted is None:
-            model = load_model(causal_lm_class(load_config(self.name)), self.name)
+            model = load_model(causal_lm_class(load_config(self.name)), self.name, in_fp32)
         else:
             model = adapted.get_base_model() if keep_adapter else merge(adapted).requires_grad_()
-        language_model = LanguageModel(model, self.temperature)
-        choose_paths(language_model, self.longest)
+        return LanguageModel(model, self.temperature), adapted if keep_adapter else None
+
+    def choose_paths(self, module: LanguageModel) -> None:
+        choose_paths(module, self.longest)
         if self.check:
-            self.check(language_model)
-        return language_model, adapted if keep_adapter else None
+            self.check(module)
 
 
 @dataclass(frozen=True)
@@ -204,12 +224,15 @@ class Classifier:
     longest: int
     label: str | int | None = None
 
-    def load(self, keep_adapter: bool) -> tuple[Scorer, None]:
+    def load(self, keep_adapter: bool, in_fp32: bool) -> tuple[Scorer, None]:
         if adapter_base(self.name):
-            model = load_merged_classifier(self.name)
+            model = load_merged_classifier(self.name, in_fp32)
         else:
-            model = load_model(AutoModelForSequenceClassification, self.name)
-        return Scorer(model, self.longest, self._label_index(model.config)), None
+            model = load_model(AutoModelForSequenceClassification, self.name, in_fp32)
+        return Scorer(model, self._label_index(model.config)), None
+
+    def choose_paths(self, module: Scorer) -> None:
+        module.choose_path(self.longest)
 
     def _label_index(self, config: Any) -> int:
         label, names = self.label, [str(config.id2label[index]) for index in range(config.num_labels)]
@@ -236,7 +259,7 @@ class NewClassifier:
     adds_embeddings: bool = False
     """Whether loading had to add a pad token."""
 
-    def load(self, keep_adapter: bool) -> tuple[Scorer, None]:
+    def load(self, keep_adapter: bool, in_fp32: bool) -> tuple[Scorer, None]:
         if adapter_base(self.name):
             raise UserError(
                 f"model: {self.name} is an adapter, and a reward run needs a whole model. Merge it first."
@@ -244,11 +267,14 @@ class NewClassifier:
         config = load_config(self.name)
         is_trained = config.num_labels == 1 and "SequenceClassification" in str(config.architectures)
         config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, None
-        model, _ = load_with_new_head(self.name, config=config)
+        model, _ = load_with_new_head(self.name, in_fp32, config=config)
         if not is_trained and isinstance(getattr(model, "score", None), nn.Linear):
             nn.init.normal_(model.score.weight, std=(model.score.in_features + 1) ** -0.5)
         self._choose_pad_token(model)
-        return Scorer(model, self.longest), None
+        return Scorer(model), None
+
+    def choose_paths(self, module: Scorer) -> None:
+        module.choose_path(self.longest)
 
     def _choose_pad_token(self, model: PreTrainedModel) -> None:
         """Give the model and its tokenizer one pad token, which no text ends in.

@@ -1,15 +1,19 @@
 """The start-up check: a fast path is used only where it gives the numbers of the plain forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
 
 from rlhf.core.token_budget import is_out_of_memory
 from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.loading import widen
 from rlhf.models.packing import Ids
 from rlhf.terminal import note
 
@@ -23,6 +27,38 @@ WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attenti
 # Shared prefixes, a fork and unrelated rows.
 _PROBES = [[3, 4, 5, 6, 7, 3, 5], [3, 4, 5, 7, 4], [6, 3], [5, 5, 4, 7, 6, 3]]
 DECODED_IN_CHECK = 3
+
+
+class _Widened(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+@contextmanager
+def in_fp32(model: PreTrainedModel) -> Iterator[None]:
+    """The model computes in fp32, with no whole copy: a layer's matrix is widened whenever it is read."""
+    head = model.get_output_embeddings()
+    by_module = {
+        module: own
+        for module in model.modules()
+        if module is not head and not isinstance(module, nn.Embedding)
+        if (own := dict(module.named_parameters(recurse=False)))
+        if any(tensor.ndim > 1 and tensor.dtype in (torch.bfloat16, torch.float16) for tensor in own.values())
+    }
+    matrices = {tensor for own in by_module.values() for tensor in own.values()}
+    others = {tensor: tensor.data for tensor in model.parameters() if tensor not in matrices}
+    widen(others)
+    for module, own in by_module.items():
+        for name in own:
+            parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    try:
+        yield
+    finally:
+        for module, own in by_module.items():
+            for name in own:
+                parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+        for tensor, data in others.items():
+            tensor.data = data
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:

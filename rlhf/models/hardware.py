@@ -61,6 +61,7 @@ def return_large_blocks() -> None:
 
 
 def release_freed_memory() -> None:
-    """After loading. Its threads have heaps of their own, whose free memory training would never reuse."""
+    """Between loading, training and saving, each of which would reuse little of what the last has freed."""
+    torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

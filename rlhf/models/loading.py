@@ -1,8 +1,12 @@
 """Models and tokenizers from a folder or the Hub. No remote code runs, and no pickle can run any."""
 
 import json
-from collections.abc import Collection, Iterator
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -10,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -21,6 +25,8 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from rlhf.errors import UserError
 from rlhf.hub import model_revision
@@ -28,6 +34,7 @@ from rlhf.recipe.paths import adapter_base, check_model_exists
 
 # Beside our adapters, the config of the whole model. As config.json, it would pass for a model's folder.
 MODEL_CONFIG = "model_config.json"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _shared_tokenizers: WeakValueDictionary[object, PreTrainedTokenizerBase] = WeakValueDictionary()
 
 
@@ -46,15 +53,21 @@ def quiet_transformers() -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def _load(auto_class: Any, name: str, **options: Any) -> Any:
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     check_model_exists(name)
     try:
         with quiet_transformers():
-            return auto_class.from_pretrained(
-                name, revision=model_revision(name), trust_remote_code=False, **options
-            )
+            yield
     except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
         raise _cannot_load(name, error) from error
+
+
+def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    with _reading(name):
+        return auto_class.from_pretrained(
+            name, revision=model_revision(name), trust_remote_code=False, **options
+        )
 
 
 def load_config(name: str) -> Any:
@@ -102,22 +115,77 @@ def is_multimodal(config: Any) -> bool:
     return bool(config.sub_configs.keys() & {"text_config", "vision_config", "audio_config"})
 
 
-def load_model(auto_class: Any, name: str, **options: Any) -> PreTrainedModel:
-    """In fp32 and in main memory, with dropout off."""
-    model, report = _load(auto_class, name, dtype=torch.float32, output_loading_info=True, **options)
+def load_model(auto_class: Any, name: str, in_fp32: bool = False, **options: Any) -> PreTrainedModel:
+    """With dropout off. Unless `in_fp32`, its weights are as stored, and mapped from their files."""
+    model, report = _load_weights(auto_class, name, in_fp32, **options)
     _check_loaded(name, model, report["missing_keys"])
     return model.eval()
 
 
-def load_with_new_head(name: str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
+def load_with_new_head(name: str, in_fp32: bool = False, **options: Any) -> tuple[PreTrainedModel, set[str]]:
     """The same as a sequence classifier, with the names of the head's weights that start at random."""
-    options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = _load(AutoModelForSequenceClassification, name, **options)
+    model, report = _load_weights(
+        AutoModelForSequenceClassification, name, in_fp32, ignore_mismatched_sizes=True, **options
+    )
     new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     _check_loaded(
         name, model, {key for key in new if key.startswith(model.base_model_prefix) and "pooler" not in key}
     )
+    widen(parameter for key, parameter in model.named_parameters() if key in new)
     return model.eval(), new
+
+
+def widen(tensors: Iterable[torch.Tensor]) -> None:
+    """To fp32, in place."""
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+
+
+def _load_weights(auto_class: Any, name: str, in_fp32: bool, **options: Any) -> tuple[PreTrainedModel, Any]:
+    """With transformers' report. No value is rounded, whatever type the config names."""
+    with _reading(name):
+        stored = {} if in_fp32 else _stored_floats(name)
+    sizes: Counter[torch.dtype] = Counter()
+    for part in stored.values():
+        sizes[_FLOATS[part.get_dtype()]] += math.prod(part.get_shape())
+    dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    model, report = _load(auto_class, name, dtype=dtype, output_loading_info=True, **options)
+    if dtype != torch.float32:
+        others = {key: part[...] for key, part in stored.items() if _FLOATS[part.get_dtype()] != dtype}
+        _undo_rounding(model, others)
+        widen(model.buffers())
+    return model, report
+
+
+def _stored_floats(name: str) -> dict[str, Any]:
+    """Each tensor's slice, which has read no value yet. There are none for a model in another format."""
+    revision = model_revision(name)
+    find = partial(cached_file, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    files = []
+    if single := find(SAFE_WEIGHTS_NAME):
+        files = [single]
+    elif index := find(SAFE_WEIGHTS_INDEX_NAME):
+        files, _ = get_checkpoint_shard_files(name, index, revision=revision)
+    opened = [safe_open(file, "pt") for file in files]
+    parts = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
+    return {key: part for key, part in parts.items() if part.get_dtype() in _FLOATS}
+
+
+def _undo_rounding(model: PreTrainedModel, stored: dict[str, torch.Tensor]) -> None:
+    """transformers loads in one type, and some checkpoints keep a few weights in another."""
+    state = model.state_dict(keep_vars=True)
+    for key, exact in stored.items():
+        # It may have renamed the start of the key.
+        alike = [name for name in state if state[name].shape == exact.shape]
+        name = max(alike, key=partial(_common_end, key), default=None)
+        if name and torch.equal(state[name], exact.to(state[name].dtype)):
+            state[name].data = exact
+
+
+def _common_end(key: str, name: str) -> int:
+    pairs = zip(reversed(key.split(".")), reversed(name.split(".")), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _check_loaded(name: str, model: PreTrainedModel, missing: Collection[str]) -> None:

@@ -26,6 +26,7 @@ from rlhf.models.loading import (
     load_with_new_head,
     quiet_transformers,
     shared_tokenizer,
+    widen,
 )
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LoraSettings
@@ -68,12 +69,10 @@ def switch_off_adapters(model: nn.Module) -> None:
             module.enable_adapters(False)
 
 
-def save_adapter_and_merge(adapted: Adapted, folder: Path, with_embeddings: bool) -> PreTrainedModel:
-    """For a copy of the model, since merging changes it."""
+def save_adapter(adapted: Adapted, folder: Path, with_embeddings: bool) -> None:
     adapted.save_pretrained(str(folder), save_embedding_layers=with_embeddings)
     adapted.config.to_json_file(folder / MODEL_CONFIG)
     (folder / "README.md").unlink(missing_ok=True)  # peft's card is an empty form.
-    return merge(adapted)
 
 
 def merge(adapted: Adapted) -> PreTrainedModel:
@@ -98,17 +97,17 @@ def holds_embeddings(folder: str) -> bool:
     return any("lora_" not in name for name in _stored_shapes(folder))
 
 
-def load_adapted_language_model(folder: str) -> Adapted:
+def load_adapted_language_model(folder: str, in_fp32: bool) -> Adapted:
     """The adapter's base model, with the adapter in it and trainable."""
     base, shapes = str(adapter_base(folder)), _stored_shapes(folder)
     config = load_config(base)
     # A multimodal model's layers have other names in the class for its text alone.
     is_whole = is_multimodal(config) and any(".language_model." in key for key in shapes)
-    model = load_model(AutoModelForMultimodalLM if is_whole else causal_lm_class(config), base)
+    model = load_model(AutoModelForMultimodalLM if is_whole else causal_lm_class(config), base, in_fp32)
     return _load_adapter(model, folder, shapes, set())
 
 
-def load_merged_classifier(folder: str) -> PreTrainedModel:
+def load_merged_classifier(folder: str, in_fp32: bool) -> PreTrainedModel:
     """The adapter's base model, with the adapter merged in."""
     shapes = _stored_shapes(folder)
     heads = [shape for key, shape in shapes.items() if _HEAD_WEIGHT.search(key)]
@@ -116,7 +115,7 @@ def load_merged_classifier(folder: str) -> PreTrainedModel:
         raise UserError(
             f"The adapter {folder!r} holds no score head. Train it with peft's task type SEQ_CLS."
         )
-    model, new_weights = load_with_new_head(str(adapter_base(folder)), num_labels=heads[0][0])
+    model, new_weights = load_with_new_head(str(adapter_base(folder)), in_fp32, num_labels=heads[0][0])
     model.config.get_text_config().pad_token_id = shared_tokenizer(folder).pad_token_id
     return merge(_load_adapter(model, folder, shapes, new_weights)).eval()
 
@@ -143,6 +142,9 @@ def _load_adapter(model: PreTrainedModel, folder: str, shapes: Shapes, new_weigh
     try:
         with warnings.catch_warnings(action="ignore"):  # peft only warns of what is refused below.
             adapted = get_peft_model(model, config)
+            # Whole weights that the adapter holds must not be rounded to the base's type.
+            held = {_short(key) for key in shapes}
+            widen(own for name, own in model.named_parameters() if own.requires_grad or name in held)
             renamed = getattr(model, "_checkpoint_conversion_mapping", None)
             report = adapted.load_adapter(
                 folder, "default", is_trainable=True, torch_device="cpu", key_mapping=renamed

@@ -1,7 +1,8 @@
-"""From modules in main memory, in fp32, to where they run: whole on each process, or sharded."""
+"""From modules as they were stored to where they run: whole on each process, or sharded."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -16,6 +17,8 @@ from rlhf.models.hardware import release_freed_memory
 from rlhf.parallel.collectives import Passes
 
 Module = TypeVar("Module", bound=nn.Module)
+# Reading mapped files, one thread cannot keep a GPU's link busy.
+COPY_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,27 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     sharded: bool = False
+
+    def load(self, model: nn.Module) -> dict[Tensor, Tensor]:
+        """Moves weights to the device one by one: frozen ones in the working precision, and others in fp32.
+
+        Returns the stored value of each frozen one whose type changed. A model to be sharded stays as it is.
+        """
+        if self.sharded:
+            return {}
+        frozen = [own for own in model.parameters() if not own.requires_grad]
+        stored: dict[Tensor, Tensor] = {
+            own: own.data for own in frozen if self.dtype not in (own.dtype, torch.float32)
+        }
+
+        def move(parameter: nn.Parameter) -> None:
+            dtype = torch.float32 if parameter.requires_grad else self.dtype
+            parameter.data = parameter.data.to(self.device).to(dtype)
+
+        with ThreadPoolExecutor(COPY_THREADS) as pool:
+            list((map if self.device.type == "cpu" else pool.map)(move, model.parameters()))
+        model.to(self.device)
+        return stored
 
     def frozen(self, model: nn.Module, backbone: nn.Module) -> Passes:
         """For a model that is never trained and is never saved."""
@@ -57,7 +81,9 @@ class Placement:
         def make(parameter: nn.Parameter) -> nn.Parameter:
             if not (parameter.requires_grad or self.sharded):
                 return parameter
-            data = parameter.detach().to(torch.float32 if trainable else self.dtype, copy=True)
+            data = parameter.detach()  # Sharding copies it, a layer at a time.
+            if not self.sharded:
+                data = data.to(torch.float32 if trainable else self.dtype, copy=True)
             return nn.Parameter(data, trainable and parameter.requires_grad)
 
         return copy_with(model, make)
@@ -86,17 +112,22 @@ class Skeleton(Generic[Module]):
     def __init__(self, module: Module) -> None:
         self._source, self._empty = module, copy_with(module, _nothing)
 
+    def empty_copy(self) -> tuple[Module, dict[nn.Parameter, nn.Parameter]]:
+        """A plain model, and for each of its empty parameters the original's present one."""
+        whole = copy_with(self._empty, _nothing)
+        return whole, dict(zip(whole.parameters(), self._source.parameters(), strict=True))
+
     @contextmanager
     def filled(self, fetch: Callable[[nn.Parameter], Tensor], device: torch.device) -> Iterator[Module]:
         """A plain model, which holds what `fetch` gives for each of the original's present parameters."""
-        whole = copy_with(self._empty, _nothing).to(device)
-        parameters = list(whole.parameters())
-        for parameter, original in zip(parameters, self._source.parameters(), strict=True):
+        whole, originals = self.empty_copy()
+        whole.to(device)
+        for parameter, original in originals.items():
             parameter.data = fetch(original)
         try:
             yield whole
         finally:
-            for parameter in parameters:
+            for parameter in originals:
                 parameter.data = parameter.new_empty(0)
 
 

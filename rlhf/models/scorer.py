@@ -19,11 +19,14 @@ from rlhf.parallel.collectives import Passes, balance_by_tokens, gather
 class Scorer(nn.Module):
     """A decoder runs packed, with shared prefixes. An encoder runs its own forward pass, sorted by length."""
 
-    def __init__(self, model: PreTrainedModel, longest: int, label: int = 0) -> None:
+    def __init__(self, model: PreTrainedModel, label: int = 0) -> None:
         super().__init__()
         self.model, self.label = model, label
         self.passes, self.budget = Passes(), TokenBudget(512)
         self.backbone = Backbone(model) if isinstance(getattr(model, "score", None), nn.Linear) else None
+
+    def choose_path(self, longest: int) -> None:
+        """The start-up check, for texts of up to `longest` tokens."""
         if self.backbone is not None and self._reads_last_token(self.backbone):
             choose_backbone_path(self.backbone, longest)
         else:

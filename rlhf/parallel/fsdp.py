@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlhf.core.optimizer import Optimizer, is_exact_in, norm
+from rlhf.core.optimizer import Optimizer, norm
 from rlhf.parallel.collectives import Passes, gather, process_count, process_index
 
 T = TypeVar("T")
@@ -37,12 +37,13 @@ class ShardedPasses(Passes):
     ) -> None:
         """Shards `models` in place, and moves them to `device` a layer at a time."""
         self._root = _Root(models)
-        for parameter in self._root.parameters():
-            if not parameter.requires_grad and is_exact_in(dtype, parameter):
-                parameter.data = parameter.data.to(dtype)
         mesh = init_device_mesh(device.type, (process_count(),))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*layers, self._root]:
+            for parameter in module.parameters():
+                if not isinstance(parameter, DTensor):
+                    is_rounded = not parameter.requires_grad and _is_exact_in(dtype, parameter)
+                    parameter.data = parameter.data.to(dtype if is_rounded else torch.float32)
             unit = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
             # Losses are already divided by global counts.
             unit.set_gradient_divide_factor(1.0)
@@ -97,6 +98,11 @@ class ShardedOptimizer(Optimizer):
 
     def copy_from_masters(self) -> None:
         pass
+
+
+def _is_exact_in(dtype: torch.dtype, tensor: Tensor) -> bool:
+    """Most checkpoints are in bf16, and then a frozen weight needs no fp32 shard to be saved from."""
+    return tensor.dtype == dtype or torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
 def gathered(parameter: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from rlhf.core.token_budget import TokenBudget
 from rlhf.data.messages import MessageReader
 from rlhf.data.rows import Completion, Prompt
 from rlhf.errors import UserError
-from rlhf.models.build import Classifier, build_model
+from rlhf.models.build import Classifier, build_model, place_and_check
 from rlhf.models.chat import Fitted, Renderer, Variables
 from rlhf.models.hardware import compute_dtype, default_device
 from rlhf.models.loading import context_length, load_config, load_tokenizer, shared_tokenizer
@@ -38,6 +38,14 @@ class RewardRenderer:
     max_tokens: int
     saved: dict[str, Any]
     """What training here put in its config."""
+
+    @property
+    def offset(self) -> float:
+        return self.saved.get("offset", 0.0)
+
+    @property
+    def temperature(self) -> float:
+        return self.saved.get("temperature", 1.0)
 
     @classmethod
     def of(cls, name: str, chat: ChatSettings | None = None) -> "RewardRenderer":
@@ -74,7 +82,7 @@ class RewardModel:
         tokens = tokens or token_budget(self.scorer.model.config, placement.dtype, placement.device)
         self.scorer.budget = TokenBudget(tokens, may_shrink=not placement.sharded)
         self.renderer, self.max_tokens = view.renderer, view.max_tokens
-        self.offset, self.temperature = view.saved.get("offset", 0.0), view.saved.get("temperature", 1.0)
+        self.offset, self.temperature = view.offset, view.temperature
         """RL's reward is (score − offset)/temperature. `score` applies neither."""
 
     @classmethod
@@ -146,20 +154,25 @@ def _standard(text: Any, argument: str) -> Prompt:
     return MessageReader("score").messages(text, argument)
 
 
-def critic_from_reward(recipe: PolicyRecipe, tokenizer: PreTrainedTokenizerBase) -> Critic:
+def critic_from_reward(
+    recipe: PolicyRecipe, tokenizer: PreTrainedTokenizerBase, placement: Placement
+) -> Critic:
     """A trainable copy of the first reward model, with its weight and calibration in the head."""
     name, reward = next((reward.model, reward) for reward in recipe.rewards if reward.model)
-    # Loaded anew, since the copy that scores is frozen and may be rounded to bf16.
-    source = RewardModel.load(name, "fp32", "cpu", reward.label)
-    backbone = source.scorer.backbone if source.scorer.model.config.num_labels == 1 else None
-    if backbone is None or not tokenizer.get_vocab().items() <= source.renderer.tokenizer.get_vocab().items():
+    # Loaded anew, since the copy that scores is frozen and may be rounded.
+    view = RewardRenderer.of(model_in(name))
+    source = Classifier(view.name, view.max_tokens, reward.label)
+    scorer, _ = source.load(keep_adapter=False, in_fp32=placement.dtype == torch.float32)
+    scorer.requires_grad_(True)
+    if scorer.backbone is not None and recipe.lora:
+        add_adapters(scorer.backbone.layers, recipe.lora)
+    place_and_check(source, scorer, placement)
+    backbone = scorer.backbone if scorer.model.config.num_labels == 1 else None
+    if backbone is None or not tokenizer.get_vocab().items() <= view.renderer.tokenizer.get_vocab().items():
         raise UserError(
             f"critic_init: reward needs a decoder with the policy's tokenizer and one output, "
             f"and {name} is not one. Set critic_init to policy."
         )
-    backbone.requires_grad_(True)
-    if recipe.lora:
-        add_adapters(backbone.layers, recipe.lora)
-    head, weight = source.scorer.model.score, reward.weight / source.temperature
-    bias = (0.0 if head.bias is None else float(head.bias)) - source.offset
-    return Critic(weight * head.weight, weight * bias, backbone)
+    head, weight = scorer.model.score, reward.weight / view.temperature
+    bias = (0.0 if head.bias is None else float(head.bias)) - view.offset
+    return Critic(weight * head.weight.float(), weight * bias, backbone)

@@ -14,9 +14,9 @@ from rlhf.core.token_budget import TokenBudget
 from rlhf.data.cursor import DataCursor, GroupedCursor
 from rlhf.errors import UserError
 from rlhf.models.build import BuiltModel
-from rlhf.models.hardware import default_device, return_large_blocks, reuse_freed_memory
+from rlhf.models.hardware import default_device, release_freed_memory, return_large_blocks, reuse_freed_memory
 from rlhf.models.loading import is_multimodal, load_config, quiet_transformers
-from rlhf.models.lora import holds_embeddings, save_adapter_and_merge
+from rlhf.models.lora import holds_embeddings
 from rlhf.models.memory import MemoryEstimate, choose_sharding
 from rlhf.models.multimodal import copy_processor, with_towers
 from rlhf.models.placement import Placement
@@ -57,8 +57,8 @@ class LanguageTrainer(Trainer):
         return Placement(self.device, self.dtype, self.sharded)
 
     def _set_model(self, built: BuiltModel[Any]) -> None:
-        assert built.optimizer is not None and built.to_save is not None
-        self.model, self.optimizer, self._to_save = built.module.model, built.optimizer, built.to_save
+        assert built.optimizer is not None and built.writer is not None
+        self.model, self.optimizer, self._writer = built.module.model, built.optimizer, built.writer
 
     def _advance(self, rate: float) -> Metrics:
         self.optimizer.rate = rate
@@ -85,23 +85,21 @@ class LanguageTrainer(Trainer):
     def _save(self, folder: Path) -> None:
         """The fp32 weights, the tokenizer and any processor, for plain `transformers`."""
         set_config = self._config_setter()
-        if process_index() > 0 and not self.sharded:
+        if process_index() > 0:
+            if self.sharded:
+                self._writer.send_shards(self.optimizer)
             return
-        with (
-            self._to_save.filled(self.optimizer.in_full_precision, torch.device("cpu")) as model,
-            quiet_transformers(),
-        ):
-            if process_index() > 0:
-                return
-            set_config(model.get_base_model() if self._has_adapter else model)
-            if self._has_adapter:
-                model = save_adapter_and_merge(model, folder / "adapter", self._adds_embeddings)
-                self.tokenizer.save_pretrained(folder / "adapter")
-            self.tokenizer.save_pretrained(folder)
-            if self._is_multimodal:
-                copy_processor(self._start, folder, self._keeps_template)
-                model = with_towers(model, self._start)
-            model.save_pretrained(folder)
+
+        def wrap(model: PreTrainedModel) -> PreTrainedModel:
+            return with_towers(model, self._start) if self._is_multimodal else model
+
+        release_freed_memory()
+        with quiet_transformers():
+            self._writer.save(self.optimizer, folder, set_config, wrap, self._adds_embeddings)
+            for place in [folder, *[folder / "adapter"] * self._has_adapter]:
+                self.tokenizer.save_pretrained(place)
+        if self._is_multimodal:
+            copy_processor(self._start, folder, self._keeps_template)
 
     @abstractmethod
     def _config_setter(self) -> Callable[[PreTrainedModel], None]:

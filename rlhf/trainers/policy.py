@@ -166,7 +166,7 @@ class PolicyTrainer(LanguageTrainer):
 
         def critic(policy: LanguageModel) -> Critic:
             if recipe.critic_init == "reward":
-                return critic_from_reward(recipe, self.tokenizer)
+                return critic_from_reward(recipe, self.tokenizer, placement)
             return critic_from_policy(policy, placement, recipe)
 
         source = CausalLM(
