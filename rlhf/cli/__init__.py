@@ -52,7 +52,9 @@ def build_parser() -> argparse.ArgumentParser:
     score.add_argument("model", help="a reward model, or the run that trained it")
     score.add_argument("file", help="rows with chosen and rejected, or with a completion")
     score.add_argument("--label", help="for a classifier with several labels, the one to score")
-    score.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="fp32", help="default: fp32")
+    score.add_argument(
+        "--precision", choices=["auto", "bf16", "fp16", "fp32"], default="fp32", help="default: fp32"
+    )
 
     generate = command("generate", "Sample from a run's starting and tuned models, side by side.")
     generate.add_argument("run", help="the folder of a finished policy run")

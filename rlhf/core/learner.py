@@ -111,14 +111,14 @@ class Learner:
         minibatch = rollout[rows]
         weights = loss_shares(minibatch, self.settings.aggregate)
 
-        def backward() -> dict[str, Tensor | float]:
+        def backward() -> dict[str, Tensor]:
             self.optimizer.clear_gradients()
-            sums: dict[str, Tensor | float] = defaultdict(float)
+            sums: dict[str, Tensor] = {}
 
             def accumulate(terms: Terms, part: Tensor) -> None:
-                weighted(terms["loss"], weights[part]).sum().backward()
+                self.optimizer.backward(weighted(terms["loss"], weights[part]).sum())
                 for name, term in terms.items():
-                    sums[name] += weighted(term.detach(), weights[part]).sum()
+                    sums[name] = sums.get(name, 0.0) + weighted(term.detach(), weights[part]).sum()
 
             for part in self.policy.split(minibatch, self.needs):
                 batch = minibatch[part]
@@ -131,12 +131,11 @@ class Learner:
                     accumulate(self._value_terms(self.policy.separate_critic(batch), batch), part)
             return sums
 
+        sums, grad_norm = self.optimizer.update(lambda: self._retrying(backward))
+        amounts = torch.stack(list(sums.values())).tolist() if sums else []
         metrics: dict[str, float] = defaultdict(float)
-        for name, amount in gather(
-            [(name, float(value)) for name, value in self._retrying(backward).items()]
-        ):
+        for name, amount in gather(list(zip(sums, amounts, strict=True))):
             metrics[name] += amount
-        grad_norm = self.optimizer.step()
         if grad_norm is None:
             return {"skipped_updates": 1.0}
         return metrics | {"grad_norm": grad_norm, "skipped_updates": 0.0}

@@ -1,8 +1,9 @@
-"""The optimizer: fp32 master weights, clipping, AdamW and its schedule, and a copy of the best weights."""
+"""The optimizer: fp32 masters, loss scaling, clipping, AdamW and its schedule, and the best weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from rlhf.core.state import State
 from rlhf.errors import TrainingDiverged
 from rlhf.parallel.collectives import process_count
 
+T = TypeVar("T")
 MAX_SKIPPED_IN_A_ROW = 5
 Groups = Sequence[tuple[Mapping[str, nn.Parameter], float]]
 """Parameters by name, and their peak learning rate. Each group is clipped on its tensor."""
@@ -39,8 +41,8 @@ class Adam:
         self.squares = [torch.zeros_like(tensor) for tensor in tensors]
         self.counts = [tensor.new_zeros(()) for tensor in tensors]
 
-    def step(self, tensors: list[Tensor], gradients: list[Tensor], rate: float) -> None:
-        """`rate` is a share of the peak."""
+    def step(self, tensors: list[Tensor], gradients: list[Tensor], rate: float, divisor: float = 1.0) -> None:
+        """`rate` is a share of the peak. The kernel divides the gradients by `divisor` as it reads them."""
         beta1, beta2 = self.settings.betas
         adamw(
             tensors,
@@ -50,6 +52,7 @@ class Adam:
             [],
             self.counts,
             fused=True,
+            grad_scale=None if divisor == 1 or not tensors else tensors[0].new_full((), divisor),
             amsgrad=False,
             beta1=beta1,
             beta2=beta2,
@@ -60,10 +63,39 @@ class Adam:
         )
 
 
+class LossScale:
+    """Dynamic loss scaling: the loss is multiplied by `factor`, so that fp16 gradients do not underflow."""
+
+    FIRST, LOWEST, HIGHEST = 2.0**16, 2.0**-8, 2.0**24
+    GROWTH_INTERVAL = 200
+
+    def __init__(self) -> None:
+        self.factor, self.good_updates = self.FIRST, 0
+
+    def back_off(self) -> bool:
+        """After an overflow. Returns whether there was a lower factor to try."""
+        if self.factor <= self.LOWEST:
+            return False
+        self.factor, self.good_updates = self.factor / 4, 0
+        return True
+
+    def grow(self) -> None:
+        """After an update with no overflow."""
+        self.good_updates += 1
+        if self.good_updates >= self.GROWTH_INTERVAL:
+            self.factor, self.good_updates = min(2 * self.factor, self.HIGHEST), 0
+
+    def state_dict(self) -> State:
+        return {"factor": self.factor, "good_updates": self.good_updates}
+
+    def load_state_dict(self, state: State) -> None:
+        self.factor, self.good_updates = state["factor"], state["good_updates"]
+
+
 class Optimizer:
     """Trains fp32 parameters while the modules that hold them compute in `dtype`.
 
-    In bf16 a small update would round away, so each parameter becomes a working copy of an fp32 master.
+    In 16 bits a small update would round away, so each parameter becomes a working copy of an fp32 master.
     Gradients add up in fp32, and are summed over processes once for each update.
     """
 
@@ -76,6 +108,7 @@ class Optimizer:
     ) -> None:
         self._max_grad_norm = settings.max_grad_norm
         self._skipped_in_a_row = torch.zeros((), dtype=torch.long)
+        self.loss_scale = LossScale() if dtype == torch.float16 else None
         self._masters: dict[Tensor, Tensor] = {}
         for parameter in dict.fromkeys(chain.from_iterable(group.values() for group, _ in groups)):
             self._adopt(parameter, dtype, device)
@@ -92,28 +125,53 @@ class Optimizer:
         self.damping = 1.0
         """A further factor on the first group's rate."""
 
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of a scalar. In fp16 it is scaled until it is used."""
+        (loss * self.loss_scale.factor if self.loss_scale else loss).backward()
+
+    def update(self, accumulate: Callable[[], T]) -> tuple[T, float | None]:
+        """The results of `accumulate`, which calls `backward`, and then of `step`.
+
+        After an overflow in fp16 both are repeated with a lower loss scale, so that no batch is lost.
+        """
+        first_factor = self._factor
+        while True:
+            factor, result = self._factor, accumulate()
+            if (grad_norm := self.step()) is not None or self._factor == factor:
+                break
+        if grad_norm is None and self.loss_scale:
+            self.loss_scale.factor = first_factor  # It was not the cause.
+        return result, grad_norm
+
     @torch.no_grad()
     def step(self) -> float | None:
         """Apply and clear the gradients. Returns the first group's norm, or None if the update is skipped."""
         gradients = [list(map(self._gradient, group.values())) for group in self._groups]
         self.clear_gradients()
-        norms = self._reduce(gradients)
+        norms = [scaled / self._factor for scaled in self._reduce(gradients)]
         if not all(map(math.isfinite, norms)):
-            self._count_skipped()
+            if not (self.loss_scale and self.loss_scale.back_off()):
+                self._count_skipped()
             return None
-        self._skipped_in_a_row.zero_()
-        for index, (group, optimizer) in enumerate(zip(self._groups, self.adams, strict=True)):
-            clip(gradients[index], norms[index], self._max_grad_norm)
-            rate = self.rate * (self.damping if index == 0 else 1)
-            optimizer.step(list(map(self._master, group.values())), gradients[index], rate)
+        limit = self._max_grad_norm
+        for index, (group, adam) in enumerate(zip(self._groups, self.adams, strict=True)):
+            masters, divisor = list(map(self._master, group.values())), self._factor
+            if self.loss_scale is None and all(master.is_cpu for master in masters):
+                clip(gradients[index], norms[index], limit)
+            elif limit is not None:  # The kernel clips, which saves a pass over the gradients.
+                divisor *= max(norms[index] / limit, 1)
+            adam.step(masters, gradients[index], self.rate * (self.damping if index == 0 else 1), divisor)
         self.copy_from_masters()
+        self._skipped_in_a_row.zero_()
+        if self.loss_scale:
+            self.loss_scale.grow()
         return norms[0]
 
     def take_gradient(self) -> Tensor:
         """[weights] This process's gradient for the first group, which is then cleared with the rest."""
         gradient = torch.cat([self._gradient(parameter).flatten() for parameter in self._groups[0].values()])
         self.clear_gradients()
-        return gradient
+        return gradient.div_(self._factor)
 
     def clear_gradients(self) -> None:
         for parameter in self.trainable.values():
@@ -151,9 +209,9 @@ class Optimizer:
 
     @torch.no_grad()
     def copy_from_masters(self) -> None:
-        for parameter in self.trainable.values():
-            if parameter.data_ptr() != self._masters[parameter].data_ptr():
-                parameter.copy_(self._masters[parameter])
+        copies = [own for own, master in self._masters.items() if own.data_ptr() != master.data_ptr()]
+        if copies:
+            torch._foreach_copy_(copies, [self._masters[own] for own in copies])
 
     def in_full_precision(self, parameter: Tensor) -> Tensor:
         """A whole fp32 copy in main memory, to be saved."""
@@ -162,6 +220,10 @@ class Optimizer:
     def as_whole(self, shard: Tensor, parameter: Tensor) -> Tensor:
         """This process's shard of something shaped like `parameter`, as a checkpoint takes it."""
         return shard
+
+    @property
+    def _factor(self) -> float:
+        return self.loss_scale.factor if self.loss_scale else 1.0
 
     def _adopt(self, parameter: nn.Parameter, dtype: torch.dtype, device: torch.device | None) -> None:
         if parameter.requires_grad:
@@ -183,18 +245,25 @@ class Optimizer:
         if process_count() > 1:
             for request in [dist.all_reduce(gradient, async_op=True) for gradient in chain(*gradients)]:
                 request.wait()
-        return list(map(norm, gradients))
+        return norms_of(gradients)
 
     def _count_skipped(self) -> None:
         if self._skipped_in_a_row.add_(1) >= MAX_SKIPPED_IN_A_ROW:
             raise TrainingDiverged(
                 f"The gradient was NaN or infinite in {MAX_SKIPPED_IN_A_ROW} updates in a row. "
-                "Lower optimizer.lr or, if the run is in bf16, set precision to fp32."
+                "Lower optimizer.lr or, if the run is in 16 bits, set precision to fp32."
             )
 
 
 def norm(gradients: list[Tensor]) -> float:
-    return float(nn.utils.get_total_norm(gradients, foreach=True))
+    return norms_of([gradients])[0]
+
+
+def norms_of(groups: list[list[Tensor]]) -> list[float]:
+    """Each group's norm, in one read from the device."""
+    norms = [nn.utils.get_total_norm(group, foreach=True) for group in groups if group]
+    found = iter(torch.stack(norms).tolist() if norms else ())
+    return [next(found) if group else 0.0 for group in groups]
 
 
 def clip(gradients: list[Tensor], their_norm: float, limit: float | None) -> None:

@@ -118,12 +118,15 @@ def gradient_noise(
 
 def _gradient(policy: Policy, optimizer: Optimizer, rollout: Rollout, advantages: Tensor) -> Tensor:
     """[weights] for `advantages` [batch, time]."""
-    optimizer.clear_gradients()
-    for rows in policy.split(rollout, Needs()):
-        batch = rollout[rows]
-        gains = weighted(policy(batch, Needs()).log_prob, batch.action_mask) * advantages[rows]
-        (gains.sum() / len(rollout)).backward()
-    return optimizer.take_gradient()
+    while True:
+        optimizer.clear_gradients()
+        for rows in policy.split(rollout, Needs()):
+            batch = rollout[rows]
+            gains = weighted(policy(batch, Needs()).log_prob, batch.action_mask) * advantages[rows]
+            optimizer.backward(gains.sum() / len(rollout))
+        gradient, scale = optimizer.take_gradient(), optimizer.loss_scale
+        if scale is None or gradient.isfinite().all() or not scale.back_off():
+            return gradient
 
 
 def _square(values: Tensor) -> float:

@@ -19,7 +19,7 @@ from rlhf.core.optimizer import Groups, Optimizer
 from rlhf.errors import UserError
 from rlhf.models.backbone import freeze_lower_layers, recompute_activations
 from rlhf.models.checks import choose_paths, in_fp32
-from rlhf.models.hardware import TOO_ROUGH_IN_BF16
+from rlhf.models.hardware import bears
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.loading import (
     causal_lm_class,
@@ -93,7 +93,7 @@ def build_model(
     module, loaded_adapter = source.load(keep_adapter, merges_masters or placement.dtype == torch.float32)
     model, is_classifier = module.model, isinstance(module, Scorer)
     if training is None:
-        if is_classifier and model.config.model_type in TOO_ROUGH_IN_BF16:
+        if is_classifier and not bears(model.config.model_type, placement.dtype):
             placement = replace(placement, dtype=torch.float32)
         module.requires_grad_(False)
         place_and_check(source, module, placement)

@@ -68,7 +68,7 @@ class Placement:
         if self.sharded:
             from rlhf.parallel.fsdp import ShardedOptimizer
 
-            return self._move(models, backbones), ShardedOptimizer(groups(), settings)
+            return self._move(models, backbones), ShardedOptimizer(groups(), settings, self.dtype)
         optimizer = Optimizer(groups(), settings, self.dtype, self.device)
         for module in nn.ModuleList(backbones).modules() if self.device.type == "cpu" else ():
             if isinstance(module, nn.Embedding):

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlhf.core.optimizer import Optimizer, norm
+from rlhf.core.optimizer import Optimizer, norms_of
 from rlhf.parallel.collectives import Passes, gather, process_count, process_index
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class ShardedOptimizer(Optimizer):
         return _local_shard(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
 
     def _reduce(self, gradients: list[list[Tensor]]) -> list[float]:
-        by_process = gather([[norm([shard for shard in group if shard.numel()]) for group in gradients]])
+        by_process = gather([norms_of([[shard for shard in group if shard.numel()] for group in gradients])])
         return [math.hypot(*norms) for norms in zip(*by_process, strict=True)]
 
     def copy_from_masters(self) -> None:

@@ -26,7 +26,7 @@ _SUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": ("false", "DeepSpeed"),
     "ACCELERATE_USE_MEGATRON_LM": ("false", "Megatron-LM"),
     "ACCELERATE_USE_PARALLELISM_CONFIG": ("false", "tensor or context parallelism"),
-    "ACCELERATE_MIXED_PRECISION": ("no|bf16", "a precision other than bf16 or fp32"),
+    "ACCELERATE_MIXED_PRECISION": ("no|bf16|fp16", "a precision other than bf16, fp16 or fp32"),
     "ACCELERATE_DYNAMO_BACKEND": ("no", "a dynamo backend"),
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": (
         "1|auto",
@@ -76,8 +76,9 @@ def check_launcher(recipe: Recipe) -> None:
         )
     if launcher_asks_for_fsdp() and (recipe.sharding == "ddp" or not isinstance(recipe, LanguageRecipe)):
         raise UserError("The accelerate config asks for FSDP, and the recipe for whole models.")
-    if _setting("ACCELERATE_MIXED_PRECISION") == "bf16" and getattr(recipe, "precision", "fp32") == "fp32":
-        raise UserError("The accelerate config asks for bf16, and the recipe for fp32.")
+    asked, precision = _setting("ACCELERATE_MIXED_PRECISION"), getattr(recipe, "precision", "fp32")
+    if asked in ("bf16", "fp16") and precision != asked and (asked, precision) != ("bf16", "auto"):
+        raise UserError(f"The accelerate config asks for {asked}, and the recipe for {precision}.")
 
 
 def launch(work: Callable[[], object], count: int) -> None:

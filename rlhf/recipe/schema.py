@@ -18,7 +18,7 @@ from rlhf.recipe.data import (
 )
 from rlhf.recipe.rewards import EvaluationSettings, RewardSettings
 
-Precision = Literal["auto", "bf16", "fp32"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
 
 class ChatSettings(Settings):
@@ -139,7 +139,7 @@ class LanguageRecipe(Recipe):
     batch_size: int = Field(16, ge=1)
     """Completions, examples or pairs in a step, over all processes. A reward batch can hold fewer."""
     precision: Precision = "auto"
-    """`auto` is bf16 where the hardware has it, except for GPT-NeoX and Pythia. Master weights are fp32."""
+    """`auto` is bf16 where the hardware has it, or fp16 on an older GPU, if the model's family bears it."""
     token_budget: int | None = Field(None, ge=1)
     """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
     freeze: float = Field(0.0, ge=0, lt=1)

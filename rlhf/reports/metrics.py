@@ -48,6 +48,7 @@ METRICS = {
     "entropy": Metric("entropy, nats per action"),
     "explained_variance": Metric("explained variance"),
     "grad_norm": Metric("gradient norm", log_scale=True),
+    "loss_scale": Metric("loss scale", log_scale=True),
     # Reward models, SFT and DPO
     "accuracy": Metric("accuracy", ".1%"),
     "accuracy_interval": Metric("its 95% interval", ".0%"),

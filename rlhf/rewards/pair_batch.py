@@ -18,11 +18,13 @@ from rlhf.parallel.collectives import balance_by_tokens, gather, process_count
 
 BatchLoss = Callable[[Tensor, np.ndarray], Tensor]
 """From the scores [count, sides] of some of the pairs, and their indices [count], to a scalar."""
+Backward = Callable[[Tensor], None]
+"""Adds the gradient of a scalar."""
 # Scoring first costs a third more, so a cluster is spread over processes only well past a fair share.
 SPREAD_PAST = 1.5
 
 
-def backward_pairs(scorer: Scorer, pairs: Sequence[list[Ids]], loss: BatchLoss) -> Tensor:
+def backward_pairs(scorer: Scorer, pairs: Sequence[list[Ids]], loss: BatchLoss, backward: Backward) -> Tensor:
     """Every process gives all pairs, and gets their scores [pairs, sides] and its share of the gradient."""
     batch = _Batch(scorer, pairs, loss)
     costs = list(map(batch.cost, batch.clusters))
@@ -41,7 +43,7 @@ def backward_pairs(scorer: Scorer, pairs: Sequence[list[Ids]], loss: BatchLoss) 
         spread[at]: gradients[spread[at]] for at in balance_by_tokens(list(map(len, batch.ids(spread))))
     }
 
-    scorer.budget.retrying(lambda: batch.backward(local, local_gradients))
+    scorer.budget.retrying(lambda: batch.backward(local, local_gradients, backward))
     scores = dict(gather(list(batch.scores.items())))
     return torch.tensor([scores[text] for text in range(len(batch.texts))])[batch.sides]
 
@@ -66,7 +68,7 @@ class _Batch:
     def cost(self, texts: list[int]) -> int:
         return computed_tokens(sorted(self.ids(texts)), self.scorer.shares_prefixes)
 
-    def backward(self, clusters: list[list[int]], gradients: dict[int, float]) -> None:
+    def backward(self, clusters: list[list[int]], gradients: dict[int, float], backward: Backward) -> None:
         """Through whole `clusters`, and through texts whose `gradients` are known."""
         scorer = self.scorer
         scorer.zero_grad()
@@ -74,14 +76,14 @@ class _Batch:
         small = [cluster for cluster, fits in zip(clusters, fit, strict=True) if fits]
         for members in scorer.split(list(map(self.ids, small))):
             texts = [text for member in members for text in small[member]]
-            self._loss_of(texts, scorer(self.ids(texts))).backward()
+            backward(self._loss_of(texts, scorer(self.ids(texts))))
 
         large = [text for cluster, fits in zip(clusters, fit, strict=True) if not fits for text in cluster]
         gradients = gradients | self.gradients(large, scorer.score_all(self.ids(large)))
         waiting = list(gradients)
         for members in scorer.split([[ids] for ids in self.ids(waiting)]):
             scores = scorer(self.ids([waiting[member] for member in members]))
-            scores.backward(scores.new_tensor([gradients[waiting[member]] for member in members]))
+            backward(scores @ scores.new_tensor([gradients[waiting[member]] for member in members]))
 
     def gradients(self, texts: list[int], scores: Tensor) -> dict[int, float]:
         """The loss's derivative by each text's score, for whole clusters."""

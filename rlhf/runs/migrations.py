@@ -1,4 +1,4 @@
-"""Checkpoint state of format 1, which named each value by its attribute, under today's fixed keys."""
+"""Older checkpoint state under today's fixed keys. Format 1 named each value by its attribute."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,13 @@ def upgrade_parts(stored: State, batch_size: int) -> State:
         is_reward_run = "best" in stored
         parts["data"] = {"batches": steps} if is_reward_run else {"rows": steps * batch_size}
     return parts
+
+
+def with_loss_scale(parts: State, trainer: "Trainer") -> State:
+    """Only a run in fp16 has one, and `precision: auto` may resume on other hardware than it began on."""
+    if scale := trainer.parts().get("loss_scale"):
+        return {"loss_scale": scale.stateful.state_dict()} | parts
+    return {name: part for name, part in parts.items() if name != "loss_scale"}
 
 
 def _name(attribute: str) -> str:

@@ -12,7 +12,7 @@ from rlhf.parallel.collectives import gather, process_count, process_index
 from rlhf.parallel.process_group import agreed
 from rlhf.runs.checkpointer import set_random_state
 from rlhf.runs.checkpoints import Checkpoint, Checkpoints
-from rlhf.runs.migrations import upgrade_parts
+from rlhf.runs.migrations import upgrade_parts, with_loss_scale
 from rlhf.terminal import note
 from rlhf.trainers.base import Part, Trainer
 
@@ -70,7 +70,7 @@ def _read_state(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
     if manifest.format_version == 1:
         batch_size = getattr(getattr(trainer, "cursor", None), "batch_size", 0)
         state["parts"] = upgrade_parts(state["parts"], batch_size)
-    return state
+    return state | {"parts": with_loss_scale(state["parts"], trainer)}
 
 
 def _load_parts(parts: dict[str, Part], saved: dict[str, State], checkpoint: Checkpoint) -> None:

@@ -24,6 +24,7 @@ from rlhf.parallel.collectives import process_count, process_index
 from rlhf.parallel.process_group import local_processes
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LanguageRecipe
+from rlhf.terminal import note
 from rlhf.trainers.base import Metrics, Part, Trainer
 
 
@@ -46,6 +47,8 @@ class LanguageTrainer(Trainer):
             raise UserError(f"There are {local_processes()} processes for {torch.cuda.device_count()} GPUs.")
         if self.device.type == "cpu":
             reuse_freed_memory()
+            if torch.backends.mps.is_available():
+                note("This run is on the CPU, since Apple's GPUs are not supported.")
 
     def _plan_memory(self, estimate: MemoryEstimate) -> Placement:
         """Picks the precision, the sharding and the size of a micro-batch."""
@@ -64,7 +67,8 @@ class LanguageTrainer(Trainer):
         self.optimizer.rate = rate
         metrics = self.training_step()
         self.steps_done += 1
-        return metrics
+        scale = self.optimizer.loss_scale
+        return metrics | ({"loss_scale": scale.factor} if scale else {})
 
     @abstractmethod
     def training_step(self) -> Metrics:
@@ -72,7 +76,8 @@ class LanguageTrainer(Trainer):
 
     def parts(self) -> dict[str, Part]:
         best = {"best": Part(self.best, None)} if self.best else {}
-        return super().parts() | {"data": Part(self.cursor, ())} | best
+        scale = {"loss_scale": Part(self.optimizer.loss_scale, None)} if self.optimizer.loss_scale else {}
+        return super().parts() | {"data": Part(self.cursor, ())} | best | scale
 
     def tensors(self, changed: Sequence[str] = ()) -> dict[str, Tensor]:
         return self.optimizer.state_dict() | (self.best.tensors() if self.best else {})

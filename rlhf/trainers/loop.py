@@ -236,5 +236,5 @@ def _hardware(trainer: Trainer) -> dict[str, Any]:
         "threads": trainer.threads,
         "processes": process_count(),
         "sharding": None if process_count() == 1 else "fsdp" if trainer.sharded else "ddp",
-        "precision": "bf16" if trainer.dtype == torch.bfloat16 else "fp32",
+        "precision": {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(trainer.dtype, "fp32"),
     }

@@ -108,13 +108,16 @@ class RewardTrainer(LanguageTrainer):
             # Over the largest batch, so that a row weighs the same in a batch that is not full.
             return self.loss(scores, [rows[index] for index in indices]).sum() / self.recipe.batch_size
 
-        scores = backward_pairs(self.scorer, texts, loss)
+        optimizer = self.optimizer
+        scores, grad_norm = optimizer.update(
+            lambda: backward_pairs(self.scorer, texts, loss, optimizer.backward)
+        )
         metrics = {
             "loss": float(self.loss(scores, rows).mean()),
             **self.loss.metrics(scores, rows),
             self.loss.unit: len(rows),
             "tokens": sum(len(ids) for row in texts for ids in row),
-            "grad_norm": self.optimizer.step(),
+            "grad_norm": grad_norm,
         }
         self._scores.clear()
         return metrics | self._validate(self.steps_done + 1)

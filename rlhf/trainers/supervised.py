@@ -41,7 +41,8 @@ class SupervisedTrainer(LanguageTrainer):
 
     def training_step(self) -> Metrics:
         batch = [self.dataset.encode(self.dataset.train[index]) for index in self.cursor.next_batch()]
-        return self._measure(batch) | {"tokens": _tokens(batch), "grad_norm": self.optimizer.step()}
+        metrics, grad_norm = self.optimizer.update(lambda: self._measure(batch))
+        return metrics | {"tokens": _tokens(batch), "grad_norm": grad_norm}
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
@@ -70,7 +71,7 @@ class SupervisedTrainer(LanguageTrainer):
         def run(examples: list[Example], weight: float = 1.0) -> Tensor:
             result = weight * function(examples)
             if result.requires_grad:
-                result[0].backward()
+                self.optimizer.backward(result[0])
             return result.detach()
 
         def run_all() -> list[Tensor]:

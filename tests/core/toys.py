@@ -88,10 +88,14 @@ class GradientRecorder:
     def clear_gradients(self):
         self.policy.zero_grad()
 
-    def step(self):
+    def backward(self, loss):
+        loss.backward()
+
+    def update(self, accumulate):
+        result = accumulate()
         self.gradients.append({name: p.grad for name, p in self.policy.named_parameters()})
         self.policy.zero_grad()
-        return 0.0
+        return result, 0.0
 
 
 def gradient(policy, rollout, kl_penalty=None, **settings):

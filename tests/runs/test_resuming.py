@@ -75,6 +75,7 @@ CASES = {
         {"algorithm": {"name": "ppo-penalty"}, "reference_kl": {"target": 0.1, "horizon": 1}},
     ),
     "bf16": ("policy", {"precision": "bf16", "critic": "separate", "freeze": 0.5}),
+    "fp16": ("policy", {"precision": "fp16"}),
     "lora": ("policy", {"lora": {"rank": 2}, "critic": "separate"}),
     "attributes": ("policy", {"algorithm": {"advantage": {"use": f"{OWN}:Remembering"}}}),
     "state_dict": (
