@@ -213,9 +213,9 @@ class Optimizer:
         if copies:
             torch._foreach_copy_(copies, [self._masters[own] for own in copies])
 
-    def in_full_precision(self, parameter: Tensor) -> Tensor:
-        """A whole fp32 copy in main memory, to be saved."""
-        return self._masters.get(parameter, parameter).detach().to("cpu", copy=True).float()
+    def in_full_precision(self, parameter: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A whole copy in main memory, from the master if there is one, to be saved."""
+        return self._masters.get(parameter, parameter).detach().to("cpu", dtype, copy=True)
 
     def as_whole(self, shard: Tensor, parameter: Tensor) -> Tensor:
         """This process's shard of something shaped like `parameter`, as a checkpoint takes it."""

@@ -36,7 +36,8 @@ class Generator:
     def __init__(self, name: str, recipe: EvalRecipe, renderer: Renderer, longest: int) -> None:
         reuse_freed_memory()
         config, device, self._settings = load_config(name), default_device(), recipe.generation
-        self.placement = Placement(device, compute_dtype(recipe.precision, device, config.model_type))
+        dtype = compute_dtype(recipe.precision, device, config.model_type)
+        self.placement = Placement(device, dtype, quantized=recipe.quantization is not None)
         source = CausalLM(name, longest, recipe.generation.temperature, check_decode_loop)
         self.model = build_model(source, self.placement).module
         self._budget = TokenBudget(recipe.token_budget or token_budget(config, self.placement.dtype, device))

@@ -17,7 +17,7 @@ from transformers import (
 
 from rlhf.core.optimizer import Groups, Optimizer
 from rlhf.errors import UserError
-from rlhf.models.backbone import freeze_lower_layers, recompute_activations
+from rlhf.models.backbone import freeze_lower_layers, layers_of, recompute_activations
 from rlhf.models.checks import choose_paths, in_fp32
 from rlhf.models.hardware import bears
 from rlhf.models.language_model import LanguageModel
@@ -31,14 +31,17 @@ from rlhf.models.loading import (
 from rlhf.models.lora import (
     Adapted,
     add_adapters,
+    before_merging,
+    holds_embeddings,
+    load_adapted_classifier,
     load_adapted_language_model,
-    load_merged_classifier,
     merge,
     switch_off_adapters,
 )
 from rlhf.models.multimodal import freeze_towers, text_backbone
 from rlhf.models.placement import Placement, Skeleton
 from rlhf.models.policy import Critic
+from rlhf.models.quantization import dequantize, is_stored_in_4bit, quantize
 from rlhf.models.saving import ModelWriter
 from rlhf.models.scorer import Scorer
 from rlhf.recipe.paths import adapter_base
@@ -87,10 +90,20 @@ def build_model(
     `reference` adds a frozen copy of the model at step 0, and `critic` makes a critic for it. With LoRA the
     three are modules over one set of frozen weights.
     """
-    keep_adapter = bool(training and training.lora)
+    if is_stored_in_4bit(load_config(source.name)):
+        if training and not training.lora:
+            raise UserError(
+                f"{source.name} is stored in 4 bits, so it can only be trained with lora: {{rank: 16}}."
+            )
+        placement = replace(placement, quantized=True)
+    elif placement.quantized and isinstance(source, CausalLM | Classifier):
+        source = replace(source, name=before_merging(source.name))
+    if placement.quantized:
+        placement = replace(placement, sharded=False)
+    keep_adapter = placement.quantized or bool(training and training.lora)
     # An adapter that is merged into master weights must not be rounded away.
     merges_masters = training is not None and not keep_adapter and adapter_base(source.name) is not None
-    module, loaded_adapter = source.load(keep_adapter, merges_masters or placement.dtype == torch.float32)
+    module, loaded_adapter = source.load(keep_adapter, merges_masters or placement.loads_in_fp32)
     model, is_classifier = module.model, isinstance(module, Scorer)
     if training is None:
         if is_classifier and not bears(model.config.model_type, placement.dtype):
@@ -116,7 +129,9 @@ def build_model(
         if lora and not loaded_adapter:
             switch_off_adapters(built.reference)
     built.critic = critic(module) if critic else None
-    built.writer = ModelWriter(model, adapted, stored)
+    adds_embeddings = isinstance(source, NewClassifier) and source.adds_embeddings
+    with_embeddings = adds_embeddings or bool(loaded_adapter and holds_embeddings(source.name))
+    built.writer = ModelWriter(model, adapted, stored, with_embeddings)
     if placement.sharded:
         from rlhf.parallel.fsdp import gathered
 
@@ -128,6 +143,10 @@ def build_model(
 
 def place_and_check(source: Source[Model], module: Model, placement: Placement) -> dict[Tensor, Tensor]:
     """For a model whose trainable weights are chosen. Returns what `Placement.load` does."""
+    layers = nn.ModuleList(layers_of(text_backbone(module.model)) if placement.quantized else [])
+    if layers:
+        quantize(layers, placement.device, placement.dtype)
+    dequantize(module, but=set(layers.modules()))  # A checkpoint may also have a tower or a pooler in 4 bits.
     stored = placement.load(module)
     with in_fp32(module.model):
         source.choose_paths(module)
@@ -226,7 +245,8 @@ class Classifier:
 
     def load(self, keep_adapter: bool, in_fp32: bool) -> tuple[Scorer, None]:
         if adapter_base(self.name):
-            model = load_merged_classifier(self.name, in_fp32)
+            adapted = load_adapted_classifier(self.name, in_fp32)
+            model = adapted.get_base_model() if keep_adapter else merge(adapted).eval()
         else:
             model = load_model(AutoModelForSequenceClassification, self.name, in_fp32)
         return Scorer(model, self._label_index(model.config)), None

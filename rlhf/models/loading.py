@@ -30,6 +30,7 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from rlhf.errors import UserError
 from rlhf.hub import model_revision
+from rlhf.models.quantization import adopt_4bit_layers, is_stored_in_4bit, require_bitsandbytes
 from rlhf.recipe.paths import adapter_base, check_model_exists
 
 # Beside our adapters, the config of the whole model. As config.json, it would pass for a model's folder.
@@ -150,7 +151,12 @@ def _load_weights(auto_class: Any, name: str, in_fp32: bool, **options: Any) -> 
     for part in stored.values():
         sizes[_FLOATS[part.get_dtype()]] += math.prod(part.get_shape())
     dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    if in_4bit := is_stored_in_4bit(load_config(name)):
+        require_bitsandbytes()
+        options["device_map"] = {"": "cpu"}
     model, report = _load(auto_class, name, dtype=dtype, output_loading_info=True, **options)
+    if in_4bit:
+        adopt_4bit_layers(model)
     if dtype != torch.float32:
         others = {key: part[...] for key, part in stored.items() if _FLOATS[part.get_dtype()] != dtype}
         _undo_rounding(model, others)
@@ -169,7 +175,8 @@ def _stored_floats(name: str) -> dict[str, Any]:
         files, _ = get_checkpoint_shard_files(name, index, revision=revision)
     opened = [safe_open(file, "pt") for file in files]
     parts = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
-    return {key: part for key, part in parts.items() if part.get_dtype() in _FLOATS}
+    # What follows `weight.` in a key is the state of its quantization.
+    return {key: part for key, part in parts.items() if part.get_dtype() in _FLOATS and ".weight." not in key}
 
 
 def _undo_rounding(model: PreTrainedModel, stored: dict[str, torch.Tensor]) -> None:

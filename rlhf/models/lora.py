@@ -28,8 +28,10 @@ from rlhf.models.loading import (
     shared_tokenizer,
     widen,
 )
+from rlhf.models.quantization import MERGED_FROM_4BIT, dequantize, import_bitsandbytes
 from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LoraSettings
+from rlhf.terminal import note
 
 Adapted = Any
 """peft's wrapper around a model, which saves and merges its adapters."""
@@ -41,6 +43,7 @@ _HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, is_classifier: bool = False) -> Adapted:
     """Frozen layers get none. A classifier's head is trained whole, and a language model's is frozen."""
+    import_bitsandbytes()
     from peft import LoraConfig, get_peft_model
 
     layers = _adapted_layers(model, settings)
@@ -79,7 +82,7 @@ def merge(adapted: Adapted) -> PreTrainedModel:
     """The plain model that computes what `adapted` does."""
     from peft.tuners.lora import LoraLayer
 
-    model = adapted.get_base_model()
+    dequantize(model := adapted.get_base_model())
     if getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings() is not None:
         # Merged into a tied weight, an adapter on the embeddings would change the head too, and the reverse.
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -90,6 +93,18 @@ def merge(adapted: Adapted) -> PreTrainedModel:
     if (head := model.get_output_embeddings()) and head.weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
+
+
+def before_merging(name: str) -> str:
+    """What to quantize for `name`. A model that QLoRA made would round back to its base."""
+    if adapter_base(name) or not getattr(load_config(name), MERGED_FROM_4BIT, False):
+        return name
+    for folder in [Path(name, "adapter"), *[Path(name).parent / "adapter"] * (Path(name).name == "model")]:
+        if adapter_base(str(folder)):
+            note(f"In 4 bits {name} would lose what it learned, so its adapter is put on its base.")
+            return str(folder)
+    note(f"{name} loses in 4 bits much of what QLoRA taught it. Name its adapter, if you have it.")
+    return name
 
 
 def holds_embeddings(folder: str) -> bool:
@@ -107,8 +122,8 @@ def load_adapted_language_model(folder: str, in_fp32: bool) -> Adapted:
     return _load_adapter(model, folder, shapes, set())
 
 
-def load_merged_classifier(folder: str, in_fp32: bool) -> PreTrainedModel:
-    """The adapter's base model, with the adapter merged in."""
+def load_adapted_classifier(folder: str, in_fp32: bool) -> Adapted:
+    """The adapter's base model, with the adapter and its head in it."""
     shapes = _stored_shapes(folder)
     heads = [shape for key, shape in shapes.items() if _HEAD_WEIGHT.search(key)]
     if not heads:
@@ -117,12 +132,13 @@ def load_merged_classifier(folder: str, in_fp32: bool) -> PreTrainedModel:
         )
     model, new_weights = load_with_new_head(str(adapter_base(folder)), in_fp32, num_labels=heads[0][0])
     model.config.get_text_config().pad_token_id = shared_tokenizer(folder).pad_token_id
-    return merge(_load_adapter(model, folder, shapes, new_weights)).eval()
+    return _load_adapter(model, folder, shapes, new_weights)
 
 
 @torch.no_grad()
 def _load_adapter(model: PreTrainedModel, folder: str, shapes: Shapes, new_weights: set[str]) -> Adapted:
     """The whole adapter, or an error. It must supply `new_weights`, which the base's files do not hold."""
+    import_bitsandbytes()
     from peft import PeftConfig, get_peft_model
 
     def refusal(cause: str) -> UserError:

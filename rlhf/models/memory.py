@@ -17,6 +17,7 @@ from rlhf.models.loading import load_shapes
 from rlhf.models.lora import adapter_size
 from rlhf.models.multimodal import freeze_towers, text_backbone
 from rlhf.models.packing import Ids
+from rlhf.models.quantization import is_stored_in_4bit
 from rlhf.parallel.collectives import gather
 from rlhf.parallel.process_group import launcher_asks_for_fsdp, local_processes
 from rlhf.recipe.paths import model_in
@@ -178,6 +179,8 @@ def capacity(device: torch.device, processes: int) -> int:
 def wants_sharding(estimate: MemoryEstimate, processes: int, limit: int) -> bool:
     """Refuses a policy that cannot be gathered."""
     mode = "fsdp" if launcher_asks_for_fsdp() else estimate.recipe.sharding
+    if estimate.recipe.quantization or is_stored_in_4bit(estimate.config):
+        return False
     is_tight = estimate.peak(processes, sharded=False) > USABLE * limit
     sharded = processes > 1 and (mode == "fsdp" or (mode == "auto" and is_tight))
     state, whole = (

@@ -28,6 +28,13 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     sharded: bool = False
+    quantized: bool = False
+    """Whether the frozen linear layers are in 4 bits."""
+
+    @property
+    def loads_in_fp32(self) -> bool:
+        """Some models round their constants to the type that they are loaded in."""
+        return self.dtype == torch.float32 and not self.quantized
 
     def load(self, model: nn.Module) -> dict[Tensor, Tensor]:
         """Moves weights to the device one by one: frozen ones in the working precision, and others in fp32.

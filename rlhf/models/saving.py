@@ -17,20 +17,30 @@ from rlhf.models.backbone import layers_of
 from rlhf.models.lora import Adapted, merge, save_adapter
 from rlhf.models.multimodal import text_backbone
 from rlhf.models.placement import Skeleton
+from rlhf.models.quantization import MERGED_FROM_4BIT, Linear4bit, dequantize
 
 SHARD_BYTES = 2**30
 Weights = dict[str, Tensor]
 
 
 class ModelWriter:
-    """Saves a model in fp32: trainable weights from their masters, and frozen ones as they came."""
+    """Saves a model in fp32: trainable weights from their masters, and frozen ones as they came.
+
+    One in 4 bits is dequantized, merged with its adapter, and saved in bf16.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, adapted: Adapted | None, stored: Mapping[Tensor, Tensor]
+        self,
+        model: PreTrainedModel,
+        adapted: Adapted | None,
+        stored: Mapping[Tensor, Tensor],
+        with_embeddings: bool,
     ) -> None:
         """It is made before sharding. `stored` has the exact value of each frozen weight that was rounded."""
         self._skeleton, self._stored = Skeleton(adapted or model), stored
-        self._has_adapter, self._dtype = adapted is not None, torch.float32
+        self._has_adapter, self._with_embeddings = adapted is not None, with_embeddings
+        self._is_quantized = any(isinstance(module, Linear4bit) for module in model.modules())
+        self._dtype = torch.bfloat16 if self._is_quantized else torch.float32
         stack = _separable_layers(model)
         self._stack_name = next(
             (name for name, own in (adapted or model).named_modules() if own is stack), None
@@ -42,26 +52,29 @@ class ModelWriter:
         folder: Path,
         set_config: Callable[[PreTrainedModel], None],
         wrap: Callable[[PreTrainedModel], PreTrainedModel],
-        with_embeddings: bool,
     ) -> None:
-        """An adapter goes to `adapter/`, `with_embeddings` or not. `wrap` may add to the merged model."""
+        """An adapter goes to `adapter/`. `wrap` may add to the merged model."""
         whole, originals, stack, groups = self._empty_copy()
         model = (whole.get_base_model() if self._has_adapter else whole).cpu()
 
         def fill(parameters: list[nn.Parameter]) -> None:
             for parameter in parameters:
                 original = originals[parameter]
-                parameter.data = optimizer.in_full_precision(self._stored.get(original, original))
+                dtype = torch.float32 if original.requires_grad else self._dtype
+                parameter.data = optimizer.in_full_precision(self._stored.get(original, original), dtype)
 
         fill(groups[0])
         set_config(model)
         if self._has_adapter:
-            save_adapter(whole, folder / "adapter", with_embeddings)
+            save_adapter(whole, folder / "adapter", self._with_embeddings)
         # peft merges all that it finds, so a layer is in the model only while it has its weights.
         layers = list(stack)
         for index in range(len(stack)):
             stack[index] = nn.Identity()
         model = wrap(merge(whole) if self._has_adapter else model)
+        vars(model.config).pop(MERGED_FROM_4BIT, None)
+        if self._is_quantized:
+            setattr(model.config, MERGED_FROM_4BIT, True)
         for config in filter(None, [getattr(model.config, key) for key in model.config.sub_configs]):
             config.dtype = self._dtype
 
@@ -72,6 +85,7 @@ class ModelWriter:
                 fill(groups[index + 1])
                 stack[index] = layer
                 if self._has_adapter:
+                    dequantize(layer)
                     whole.merge_and_unload()
                 yield self._take(layer, f"{names[stack]}.{index}.")
                 stack[index] = nn.Identity()

@@ -23,7 +23,9 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self.label = model, label
         self.passes, self.budget = Passes(), TokenBudget(512)
-        self.backbone = Backbone(model) if isinstance(getattr(model, "score", None), nn.Linear) else None
+        head = getattr(model, "score", None)
+        head = getattr(head, "original_module", head)  # peft wraps a head that an adapter replaces.
+        self.backbone = Backbone(model) if isinstance(head, nn.Linear) else None
 
     def choose_path(self, longest: int) -> None:
         """The start-up check, for texts of up to `longest` tokens."""

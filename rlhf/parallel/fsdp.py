@@ -73,9 +73,9 @@ class _Root(nn.Module):
 class ShardedOptimizer(Optimizer):
     """Each parameter's fp32 shard is its master. FSDP2 makes the working copy, and sums the gradients."""
 
-    def in_full_precision(self, parameter: Tensor) -> Tensor:
+    def in_full_precision(self, parameter: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """All processes must ask, and only the first gets it."""
-        whole = gathered(parameter, torch.float32)
+        whole = gathered(parameter, dtype)
         return whole.cpu() if process_index() == 0 else torch.empty(0)
 
     def as_whole(self, shard: Tensor, parameter: Tensor) -> Tensor:

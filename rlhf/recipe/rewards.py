@@ -14,6 +14,7 @@ _ONLY_FOR = {
     "ensemble": ("combine", "spread_weight"),
 }
 
+Quantization = Literal["4bit"]
 AlarmKind = Literal["judge", "length", "repetition", "unfinished"]
 
 
@@ -30,6 +31,8 @@ class RewardSettings(Settings):
     """An ensemble's mean, its lowest score, or its mean minus `spread_weight` standard deviations."""
     spread_weight: float = Field(1.0, ge=0)
     """How much `mean-less-spread` charges for disagreement."""
+    quantization: Quantization | None = None
+    """Hold the linear layers of the model or the ensemble in 4 bits. It needs bitsandbytes."""
     function: str | Callable[..., Any] | None = Field(None, repr=False)  # A partial's repr shows its secrets.
     """`file.py:name` or `package.module:name`. From Python, also the function itself."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -63,8 +66,9 @@ class RewardSettings(Settings):
                     call_default_factory=True
                 ):
                     raise ValueError(f"{key} is only for a reward with the key `{source}`")
-        if self.function is not None and self.label is not None:
-            raise ValueError("label is only for a model or an ensemble")
+        for key in ("label", "quantization") if self.function is not None else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f"{key} is only for a model or an ensemble")
         return self
 
     @field_serializer("function")

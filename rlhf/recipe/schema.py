@@ -16,7 +16,7 @@ from rlhf.recipe.data import (
     PromptDataSettings,
     SftDataSettings,
 )
-from rlhf.recipe.rewards import EvaluationSettings, RewardSettings
+from rlhf.recipe.rewards import EvaluationSettings, Quantization, RewardSettings
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
@@ -148,6 +148,8 @@ class LanguageRecipe(Recipe):
     """Compute each layer again in the backward pass, in place of keeping its activations."""
     lora: LoraSettings | None = None
     """Train low-rank adapters, as in `{rank: 16}`. The default `optimizer.lr` is then ten times as high."""
+    quantization: Quantization | None = None
+    """With `lora`, hold the frozen linear layers in 4 bits, which is QLoRA. It needs bitsandbytes."""
     chat: ChatSettings = ChatSettings()
     data: DataSettings
     optimizer: OptimizerSettings
@@ -167,6 +169,16 @@ class LanguageRecipe(Recipe):
     def _has_one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _can_quantize(self) -> Self:
+        if self.quantization and self.lora is None:
+            raise ValueError(
+                "quantization needs lora, as in {rank: 16}, since weights in 4 bits cannot be trained"
+            )
+        if self.quantization and self.sharding == "fsdp":
+            raise ValueError("weights in 4 bits cannot be sharded, so quantization needs sharding: ddp")
         return self
 
     def step_count(self, rows: int, rows_in_step: int) -> int:
@@ -362,6 +374,7 @@ class EvalRecipe(Settings):
     chat: ChatSettings = ChatSettings()
     generation: GenerationSettings = GenerationSettings()
     precision: Precision = "auto"
+    quantization: Quantization | None = None
     token_budget: int | None = Field(None, ge=1)
     seed: int = Field(0, ge=0, lt=2**32)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -29,6 +29,7 @@ class Ensemble:
 
     def __init__(self, settings: RewardSettings, placement: Placement, token_budget: int | None) -> None:
         self.settings = settings
+        placement = replace(placement, quantized=settings.quantization is not None)
         self.members = [
             RewardModel(name, placement, settings.label, token_budget) for name in settings.models
         ]

@@ -162,7 +162,7 @@ def critic_from_reward(
     # Loaded anew, since the copy that scores is frozen and may be rounded.
     view = RewardRenderer.of(model_in(name))
     source = Classifier(view.name, view.max_tokens, reward.label)
-    scorer, _ = source.load(keep_adapter=False, in_fp32=placement.dtype == torch.float32)
+    scorer, _ = source.load(keep_adapter=False, in_fp32=placement.loads_in_fp32)
     scorer.requires_grad_(True)
     if scorer.backbone is not None and recipe.lora:
         add_adapters(scorer.backbone.layers, recipe.lora)

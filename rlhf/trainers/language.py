@@ -16,13 +16,11 @@ from rlhf.errors import UserError
 from rlhf.models.build import BuiltModel
 from rlhf.models.hardware import default_device, release_freed_memory, return_large_blocks, reuse_freed_memory
 from rlhf.models.loading import is_multimodal, load_config, quiet_transformers
-from rlhf.models.lora import holds_embeddings
 from rlhf.models.memory import MemoryEstimate, choose_sharding
 from rlhf.models.multimodal import copy_processor, with_towers
 from rlhf.models.placement import Placement
 from rlhf.parallel.collectives import process_count, process_index
 from rlhf.parallel.process_group import local_processes
-from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LanguageRecipe
 from rlhf.terminal import note
 from rlhf.trainers.base import Metrics, Part, Trainer
@@ -42,7 +40,6 @@ class LanguageTrainer(Trainer):
         self._start, self._keeps_template = recipe.model, recipe.chat.template is None
         self._is_multimodal = is_multimodal(load_config(recipe.model))
         self._has_adapter = recipe.lora is not None
-        self._adds_embeddings = adapter_base(recipe.model) is not None and holds_embeddings(recipe.model)
         if self.device.type == "cuda" and local_processes() > torch.cuda.device_count():
             raise UserError(f"There are {local_processes()} processes for {torch.cuda.device_count()} GPUs.")
         if self.device.type == "cpu":
@@ -57,7 +54,7 @@ class LanguageTrainer(Trainer):
         self.budget = TokenBudget(estimate.token_budget, may_shrink=not self.sharded)
         if self.sharded and self.device.type == "cpu":
             return_large_blocks()
-        return Placement(self.device, self.dtype, self.sharded)
+        return Placement(self.device, self.dtype, self.sharded, estimate.recipe.quantization is not None)
 
     def _set_model(self, built: BuiltModel[Any]) -> None:
         assert built.optimizer is not None and built.writer is not None
@@ -100,7 +97,7 @@ class LanguageTrainer(Trainer):
 
         release_freed_memory()
         with quiet_transformers():
-            self._writer.save(self.optimizer, folder, set_config, wrap, self._adds_embeddings)
+            self._writer.save(self.optimizer, folder, set_config, wrap)
             for place in [folder, *[folder / "adapter"] * self._has_adapter]:
                 self.tokenizer.save_pretrained(place)
         if self._is_multimodal:

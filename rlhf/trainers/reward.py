@@ -95,7 +95,7 @@ class RewardTrainer(LanguageTrainer):
             recipe.model, dataset.limit, self.tokenizer, dataset.used_ids, dataset.last_ids
         )
         self._set_model(built := build_model(source, placement, recipe))
-        self.scorer, self._adds_embeddings = built.module, source.adds_embeddings
+        self.scorer = built.module
         self.scorer.budget, self.best = self.budget, BestWeights(self.optimizer)
         self._scores: dict[str, Tensor] = {}
         """For the present weights, by the name of the split."""
