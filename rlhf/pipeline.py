@@ -71,8 +71,11 @@ def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: 
     return stage.new_trainer()
 
 
-def dry_run(whole: Recipe, accept_changes: bool = False) -> None:
-    """Check everything that needs no weights, and print what each stage would do. It writes nothing."""
+def dry_run(whole: Recipe, accept_changes: bool = False, gpu: int | None = None) -> None:
+    """Check everything that needs no weights, and print what each stage would do. It writes nothing.
+
+    With `gpu`, memory is planned for cards of so many bytes, in place of this machine.
+    """
     check_launcher(whole)
     stages = _checked_stages(whole, accept_changes)
     unmade: dict[str, LanguageRecipe] = {}
@@ -82,7 +85,7 @@ def dry_run(whole: Recipe, accept_changes: bool = False) -> None:
             continue
         print(printable(f"{stage.recipe.title}. {stage.describe_start()}\n"))
         with run_date(stage.date):
-            stage.prepared.preview(unmade)
+            stage.prepared.preview(unmade, gpu)
         if isinstance(stage.recipe, LanguageRecipe):
             unmade[str(stage.run.model)] = stage.recipe
 
@@ -270,8 +273,8 @@ class Prepared(NamedTuple):
     """A checked recipe, with its data read and its code imported."""
 
     build: Callable[[], "Trainer"]
-    preview: Callable[[Mapping[str, LanguageRecipe]], None]
-    """Prints a dry run. It takes the stage that will make each model that does not exist yet."""
+    preview: Callable[[Mapping[str, LanguageRecipe], int | None], None]
+    """Prints a dry run. It takes the stage that will make each model that does not exist yet, and `gpu`."""
 
 
 def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
@@ -283,7 +286,7 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
         note(f"This algorithm does not read {', '.join(unused)}.")
     if not isinstance(recipe, LanguageRecipe):
         trainer = _control_trainer(recipe)
-        return Prepared(lambda: trainer, lambda _: print(f"{run_length(recipe, trainer.steps)}.\n"))
+        return Prepared(lambda: trainer, lambda *_: print(f"{run_length(recipe, trainer.steps)}.\n"))
     # Huge pages made a step on a CPU a tenth faster. torch reads this when it is imported.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if recipe.batch_size < (processes := recipe.processes or launched_processes()):
@@ -311,10 +314,10 @@ def _prepare_reward(recipe: RewardRecipe) -> Prepared:
 
         return RewardTrainer(recipe, pairs)
 
-    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+    def preview(unmade: Mapping[str, LanguageRecipe], gpu: int | None) -> None:
         from rlhf.trainers.dry_run import preview_reward
 
-        preview_reward(recipe, pairs, unmade)
+        preview_reward(recipe, pairs, unmade, gpu)
 
     return Prepared(build, preview)
 
@@ -328,10 +331,10 @@ def _prepare_supervised(recipe: SupervisedRecipe) -> Prepared:
 
         return DpoTrainer(recipe, rows) if isinstance(recipe, DpoRecipe) else SftTrainer(recipe, rows)
 
-    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+    def preview(unmade: Mapping[str, LanguageRecipe], gpu: int | None) -> None:
         from rlhf.trainers.dry_run import preview_supervised
 
-        preview_supervised(recipe, rows, unmade)
+        preview_supervised(recipe, rows, unmade, gpu)
 
     return Prepared(build, preview)
 
@@ -350,10 +353,10 @@ def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
 
         return PolicyTrainer(recipe, prompts, functions, judge_functions, algorithm or _algorithm(recipe))
 
-    def preview(unmade: Mapping[str, LanguageRecipe]) -> None:
+    def preview(unmade: Mapping[str, LanguageRecipe], gpu: int | None) -> None:
         from rlhf.trainers.dry_run import preview_policy
 
-        preview_policy(recipe, prompts, unmade, (algorithm or _algorithm(recipe)).estimator.uses_critic)
+        preview_policy(recipe, prompts, unmade, gpu, (algorithm or _algorithm(recipe)).estimator.uses_critic)
 
     return Prepared(build, preview)
 

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -29,6 +30,9 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--print_config", action="store_true", help="print the whole recipe and stop")
     train.add_argument(
         "--dry_run", action="store_true", help="check, show a row, estimate memory and disk, and stop"
+    )
+    train.add_argument(
+        "--gpu", type=_card_size, metavar="24GB", help="with --dry_run, plan for cards of this size"
     )
     train.add_argument("--from", dest="start_from", metavar="RUN", help="start from another run's checkpoint")
     train.add_argument(
@@ -126,6 +130,14 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def _card_size(text: str) -> int:
+    """In bytes. A card's GB are GiB."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:Gi?B?)?", text, re.IGNORECASE)
+    if not found or float(found[1]) < 1:
+        raise argparse.ArgumentTypeError("must be a card's memory, as in 24GB")
+    return int(float(found[1]) * 2**30)
 
 
 def main(words: list[str] | None = None) -> int:

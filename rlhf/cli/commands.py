@@ -25,10 +25,13 @@ def run_train(
     recipe: str,
     print_config: bool,
     dry_run: bool,
+    gpu: int | None,
     start_from: str | None,
     accept_changes: bool,
     flags: list[str],
 ) -> None:
+    if gpu and not dry_run:
+        raise UserError("--gpu only plans, so it needs --dry_run.")
     loaded = load_recipe(recipe, parse_flags(flags) | ({"start_from": start_from} if start_from else {}))
     if print_config:
         print(to_yaml(loaded.model_dump(mode="json")), end="")
@@ -38,7 +41,7 @@ def run_train(
     from rlhf.parallel.process_group import leave
 
     if dry_run:
-        pipeline.dry_run(loaded, accept_changes)
+        pipeline.dry_run(loaded, accept_changes, gpu)
     else:
         pipeline.train(loaded, accept_changes=accept_changes)
         leave()

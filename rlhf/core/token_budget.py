@@ -16,8 +16,8 @@ FEWEST_TOKENS = 64
 _FAILED_TO_ALLOCATE = re.compile("DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|CUDA error: out of memory")
 
 TO_SAVE_MEMORY = (
-    "Lower token_budget, or set activation_checkpointing: true, lora: {rank: 16}, critic: shared or, on "
-    "several processes, sharding: fsdp. --dry_run estimates the need."
+    "Lower token_budget, or set activation_checkpointing: true, lora: {rank: 16}, quantization: 4bit, "
+    "critic: shared or, on several processes, sharding: fsdp. --dry_run estimates the need."
 )
 
 

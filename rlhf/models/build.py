@@ -19,7 +19,7 @@ from rlhf.core.optimizer import Groups, Optimizer
 from rlhf.errors import UserError
 from rlhf.models.backbone import freeze_lower_layers, layers_of, recompute_activations
 from rlhf.models.checks import choose_paths, in_fp32
-from rlhf.models.hardware import bears
+from rlhf.models.hardware import bears, return_large_blocks
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.loading import (
     causal_lm_class,
@@ -145,6 +145,8 @@ def place_and_check(source: Source[Model], module: Model, placement: Placement) 
     """For a model whose trainable weights are chosen. Returns what `Placement.load` does."""
     layers = nn.ModuleList(layers_of(text_backbone(module.model)) if placement.quantized else [])
     if layers:
+        if placement.device.type == "cpu":
+            return_large_blocks()
         quantize(layers, placement.device, placement.dtype)
     dequantize(module, but=set(layers.modules()))  # A checkpoint may also have a tower or a pooler in 4 bits.
     stored = placement.load(module)
@@ -157,7 +159,7 @@ def _prepare_for_training(built: BuiltModel[Model], recipe: LanguageRecipe) -> N
     module, critic, placement = built.module, built.critic, built.placement
     separate = critic.backbone if critic else None
     backbones = [text_backbone(module.model), *([text_backbone(separate.layers)] if separate else [])]
-    for backbone in backbones if recipe.activation_checkpointing else ():
+    for backbone in backbones if placement.recomputes else ():
         recompute_activations(backbone)
 
     modules: list[nn.Module] = [module, *([critic] if critic else [])]

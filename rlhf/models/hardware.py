@@ -85,7 +85,7 @@ def reuse_freed_memory() -> None:
 
 
 def return_large_blocks() -> None:
-    """For sharded models, whose many buffers would leave a heap full of holes. It costs some time."""
+    """For sharded or 4-bit models, whose many buffers would leave a heap full of holes. It costs time."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 65536)

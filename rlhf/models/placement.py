@@ -30,6 +30,8 @@ class Placement:
     sharded: bool = False
     quantized: bool = False
     """Whether the frozen linear layers are in 4 bits."""
+    recomputes: bool = False
+    """Whether a trained model uses activation checkpointing."""
 
     @property
     def loads_in_fp32(self) -> bool:

@@ -14,6 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from rlhf.core.optimizer import Optimizer
 from rlhf.errors import UserError
 from rlhf.models.backbone import layers_of
+from rlhf.models.hardware import release_freed_memory
 from rlhf.models.lora import Adapted, merge, save_adapter
 from rlhf.models.multimodal import text_backbone
 from rlhf.models.placement import Skeleton
@@ -142,6 +143,7 @@ def _write_shards(model: PreTrainedModel, parts: Iterable[Weights], folder: Path
         model.save_pretrained(folder, state_dict=waiting, max_shard_size=2**62)
         files.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"shard-{len(files)}"))
         waiting.clear()
+        release_freed_memory()
 
     for part in parts:
         if waiting and sum(tensor.nbytes for tensor in (waiting | part).values()) > SHARD_BYTES:

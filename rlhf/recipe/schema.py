@@ -141,11 +141,11 @@ class LanguageRecipe(Recipe):
     precision: Precision = "auto"
     """`auto` is bf16 where the hardware has it, or fp16 on an older GPU, if the model's family bears it."""
     token_budget: int | None = Field(None, ge=1)
-    """Tokens in a micro-batch. Lower it to save memory; the result stays the same."""
+    """Tokens in a micro-batch. The default suits the memory that is left; the result stays the same."""
     freeze: float = Field(0.0, ge=0, lt=1)
     """The share of the lowest layers that are frozen. Above 0, the embeddings are frozen too."""
-    activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, in place of keeping its activations."""
+    activation_checkpointing: bool | None = None
+    """Compute each layer again in the backward pass, to save memory. By default, only if memory is short."""
     lora: LoraSettings | None = None
     """Train low-rank adapters, as in `{rank: 16}`. The default `optimizer.lr` is then ten times as high."""
     quantization: Quantization | None = None

@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.models.build import BuiltModel
 from rlhf.models.hardware import default_device, release_freed_memory, return_large_blocks, reuse_freed_memory
 from rlhf.models.loading import is_multimodal, load_config, quiet_transformers
-from rlhf.models.memory import MemoryEstimate, choose_sharding
+from rlhf.models.memory import MemoryEstimate, plan_run
 from rlhf.models.multimodal import copy_processor, with_towers
 from rlhf.models.placement import Placement
 from rlhf.parallel.collectives import process_count, process_index
@@ -48,13 +48,13 @@ class LanguageTrainer(Trainer):
                 note("This run is on the CPU, since Apple's GPUs are not supported.")
 
     def _plan_memory(self, estimate: MemoryEstimate) -> Placement:
-        """Picks the precision, the sharding and the size of a micro-batch."""
+        """Picks the precision, the sharding, activation checkpointing and the size of a micro-batch."""
         self.memory_estimate, self.dtype = estimate, estimate.dtype
-        self.sharded = choose_sharding(estimate, process_count())
-        self.budget = TokenBudget(estimate.token_budget, may_shrink=not self.sharded)
+        self.memory_plan = plan = plan_run(estimate, process_count())
+        self.sharded, self.budget = plan.sharded, TokenBudget(plan.token_budget, may_shrink=not plan.sharded)
         if self.sharded and self.device.type == "cpu":
             return_large_blocks()
-        return Placement(self.device, self.dtype, self.sharded, estimate.recipe.quantization is not None)
+        return Placement(self.device, self.dtype, self.sharded, estimate.quantized, plan.recomputes)
 
     def _set_model(self, built: BuiltModel[Any]) -> None:
         assert built.optimizer is not None and built.writer is not None

@@ -92,20 +92,105 @@ def test_the_estimate_counts_the_weights_that_a_trainer_holds(policy_recipe, cha
     )
 
 
-def test_auto_shards_what_would_not_fit_and_a_policy_too_large_to_gather_is_refused(
-    policy_recipe, tmp_path, monkeypatch
-):
-    AutoConfig.for_model("llama").save_pretrained(tmp_path / "7b")
-    memory_estimate = memory.MemoryEstimate(
-        rlhf.load_recipe(policy_recipe, model=tmp_path / "7b", precision="bf16"), 512
-    )
-    assert memory_estimate.size == 6_738_415_616  # That of Llama 2 7B.
-    for gib, sharded in [(400, False), (80, True)]:
-        monkeypatch.setattr(memory, "capacity", lambda *_, gib=gib: gib * 2**30)
-        assert memory.choose_sharding(memory_estimate, processes=8) == sharded
-    monkeypatch.setattr(memory, "capacity", lambda *_: 24 * 2**30)
-    with pytest.raises(UserError, match=r"gathers the whole policy, 12\.6 GiB"):
-        memory.choose_sharding(memory_estimate, processes=8)
+QWEN = {"vocab_size": 152_064, "num_hidden_layers": 28}
+SHAPES = {
+    "7B": {
+        "hidden_size": 3584,
+        "intermediate_size": 18_944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    },
+    "1.5B": {
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+    },
+}
+LORA = {"lora": {"rank": 16}}
+QLORA = LORA | {"quantization": "4bit", "precision": "fp16"}
+
+
+@pytest.fixture
+def shaped(policy_recipe, tmp_path):
+    """A recipe for a model that is only a config, with no key that says how to run."""
+
+    def recipe(shape, **keys):
+        config = AutoConfig.for_model("llama", **QWEN | SHAPES[shape], tie_word_embeddings=shape != "7B")
+        config.save_pretrained(tmp_path / shape)
+        tiny.make_tokenizer().save_pretrained(tmp_path / shape)
+        sizes = {"batch_size": 64, "generation": {"max_new_tokens": 512}, "precision": "auto"}
+        return policy_recipe | sizes | {"model": str(tmp_path / shape)} | keys
+
+    return recipe
+
+
+def on_card(recipe, gib):
+    return memory.MemoryEstimate(rlhf.load_recipe(recipe), 640, uses_critic=True, gpu=gib * memory.GIB)
+
+
+def test_the_defaults_fit_7b_on_small_cards_and_fill_a_large_one(shaped):
+    small = {"rewards": [{"model": shaped("1.5B")["model"]}]}
+    cases = [(24, LORA), (24, LORA | small), (15, QLORA), (15, QLORA | small)]
+    for gib, keys in cases:
+        plan = memory.plan_run(on_card(shaped("7B", **keys), gib), processes=1)
+        assert plan.peak <= gib * memory.GIB and plan.token_budget >= 1024
+        assert plan.recomputes or "rewards" not in keys
+    plan = memory.plan_run(on_card(shaped("1.5B"), 80), processes=1)
+    assert plan.token_budget >= 16_384 and not plan.recomputes
+
+
+def test_the_estimate_counts_the_bytes_of_4_bit_weights(shaped):
+    linear, tables = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18_944), 2 * 152_064 * 3584
+    adapters = 28 * 16 * (4 * 3584 + 2 * (3584 + 512) + 3 * (3584 + 18_944))
+    expected = linear * 9 / 16 + 2 * tables + 18 * adapters
+    assert on_card(shaped("7B", **QLORA), 15).state(1, False) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gib", "keys", "advice"),
+    [
+        (24, {"critic": "separate"}, r"fit with lora: \{rank: 16\}\.$"),
+        (15, LORA, r"fit with quantization: 4bit\.$"),
+        (6, QLORA, "No key brings it below"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused_with_the_keys_that_would_help(shaped, gib, keys, advice):
+    with pytest.raises(UserError, match=advice):
+        memory.plan_run(on_card(shaped("7B", **keys), gib), processes=1)
+
+
+def test_it_is_refused_before_any_weight_is_read(shaped, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda *_: 8 * memory.GIB)
+    with pytest.raises(UserError, match="This run needs about"):
+        rlhf.trainer(shaped("7B"))
+
+
+def test_auto_shards_only_what_would_not_fit_and_a_policy_too_large_to_gather_is_refused(shaped):
+    cases = [(400, {}, False), (80, {}, True), (24, LORA, False)]
+    for gib, keys, sharded in cases:
+        assert memory.plan_run(on_card(shaped("7B", **keys), gib), processes=8).sharded == sharded
+    with pytest.raises(UserError, match=r"gathers the whole policy, 14\.2 GiB"):
+        memory.plan_run(on_card(shaped("7B"), 24), processes=8)
+
+
+def test_a_dry_run_plans_for_a_card_that_is_not_there(shaped, tmp_path, capsys):
+    (file := tmp_path / "recipe.yaml").write_text(to_yaml(shaped("7B", **LORA)))
+    for size, verdict in [("24GB", "It fits, in"), ("15", "It would fit with quantization: 4bit.")]:
+        assert main(["train", str(file), "--dry_run", f"--gpu={size}"]) == 0
+        said = capsys.readouterr().out
+        assert verdict in said and f"It has {size[:2]}.0 GiB" in said and "Main memory: about" in said
+    assert main(["train", str(file), "--gpu=24GB"]) == 2
+
+
+@pytest.mark.parametrize(("allowed", "free"), [(80, 50), (24, 10)])
+def test_the_kv_cache_takes_most_of_what_is_free_on_a_gpu(monkeypatch, allowed, free):
+    """Of 80 GiB, other programs hold 16, and tensors 14 of the 20 that torch has reserved."""
+    monkeypatch.setattr(memory, "gpu_memory", lambda _: allowed * memory.GIB)
+    for name, gib in [("memory_reserved", 20), ("memory_allocated", 14)]:
+        monkeypatch.setattr(torch.cuda, name, lambda _, gib=gib: gib * memory.GIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (44 * memory.GIB, 80 * memory.GIB))
+    assert memory.cache_memory(torch.device("cuda")) == pytest.approx(0.7 * free * memory.GIB)
 
 
 def test_a_dry_run_shows_what_each_model_sees_and_writes_nothing(
