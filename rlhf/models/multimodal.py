@@ -10,6 +10,7 @@ from transformers.utils import cached_file
 from rlhf.errors import UserError
 from rlhf.hub import model_revision
 from rlhf.models.loading import is_multimodal, load_model
+from rlhf.models.quantization import dequantize
 from rlhf.recipe.paths import adapter_base
 from rlhf.terminal import note
 
@@ -45,6 +46,7 @@ def with_towers(model: PreTrainedModel, start: str) -> PreTrainedModel:
     except UserError:  # Some repositories have dropped the towers' weights, and kept the config.
         note(f"{start} does not load with its towers, so only the text model is saved.")
         return model
+    dequantize(whole)
     for trained in (model, model.get_decoder()):
         if names := [name for name, module in whole.named_modules() if type(module) is type(trained)]:
             whole.set_submodule(names[0], trained)

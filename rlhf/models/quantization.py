@@ -149,6 +149,6 @@ def adopt_4bit_layers(model: PreTrainedModel) -> None:
             model.set_submodule(name, Linear4bit(packed, layer.bias))
     for key in ("hf_quantizer", "is_quantized", "is_loaded_in_4bit", "quantization_method"):
         vars(model).pop(key, None)
-    del model.config.quantization_config
+    vars(model.config).pop("quantization_config", None)
     model._weight_conversions = None  # They would name the weights as 4-bit ones when it is saved.
     model.requires_grad_(True)

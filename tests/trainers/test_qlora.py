@@ -5,13 +5,19 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 
 import rlhf
 from rlhf import UserError
 from rlhf.models.language_model import TokenBatch
 from rlhf.models.quantization import Linear4bit, import_bitsandbytes
 from tests import tiny
+from tests.models.test_multimodal import save_multimodal
 
 pytestmark = [
     pytest.mark.skipif(import_bitsandbytes() is None, reason="bitsandbytes is not installed"),
@@ -121,3 +127,26 @@ def test_a_frozen_reward_model_scores_as_transformers_does_in_4_bits(policy_reci
 def test_what_cannot_be_quantized_is_refused(policy_recipe, keys, message):
     with pytest.raises(UserError, match=message):
         rlhf.load_recipe(policy_recipe | keys)
+
+
+def test_it_resumes_and_is_evaluated_on_its_4_bit_base(policy_recipe, tmp_path, capsys):
+    recipe = policy_recipe | QLORA | {"optimizer": {"lr": 1e-2, "schedule": "constant"}}
+    rlhf.train(recipe, steps=1)
+    runs = rlhf.train(recipe), rlhf.train(recipe, output=tmp_path / "unbroken")
+    assert_close(*(load_file(run.path / "adapter/adapter_model.safetensors") for run in runs))
+    rlhf.evaluate(runs[0].path, samples=1)
+    assert "its adapter is put on its base" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_5"])
+def test_a_multimodal_checkpoint_in_4_bits_is_saved_whole(reward_recipe, tmp_path, family):
+    start = in_4bit(save_multimodal(tmp_path / "start", family), AutoModelForImageTextToText)
+    start.save_pretrained(name := tmp_path / "4bit")
+    tiny.make_tokenizer(tiny.TEMPLATE).save_pretrained(name)
+    rlhf.trainer(reward_recipe, task="sft", model=name, lora={"rank": 2}).save(tmp_path / "saved")
+    saved, report = type(start).from_pretrained(
+        tmp_path / "saved", dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()) and not hasattr(saved.config, "quantization_config")
+    ids = torch.tensor([PROMPT + COMPLETION])
+    assert_close(saved(ids).logits, start(ids).logits, atol=0.05, rtol=0)
