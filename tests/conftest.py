@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Without a GPU, its kernels run on the CPU, slowly. Triton reads this when it is first imported.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -70,3 +73,12 @@ def reward_recipe(tmp_path, chat_model):
         "batch_size": 8,
         "output": str(tmp_path / "reward-run"),
     }
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The GPU or, without one, a CPU on which the GPU's kernels are used."""
+    pytest.importorskip("triton")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr("rlhf.kernels.usable", lambda given: given.type == device.type)
+    return device

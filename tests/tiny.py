@@ -102,7 +102,7 @@ def checked(model, temperature=1.0, longest=64):
 
 def plain_log_softmax(model, prompt, completion, temperature=1.0):
     """[completion, vocabulary] from an unpadded forward pass over one row."""
-    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([prompt + completion], device=model.device)).logits[0, len(prompt) - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1)
 
 

@@ -24,11 +24,16 @@ class Backbone(nn.Module):
         self.layers = model.base_model
         self.config = model.config
         self.passes = Passes()
+        self.fused = False
         self._plain_attention = self.config._attn_implementation
 
     @property
     def device(self) -> torch.device:
         return self.layers.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layers.get_input_embeddings().weight.dtype
 
     @property
     def packed(self) -> bool:
@@ -49,7 +54,7 @@ class Backbone(nn.Module):
         return states.index_select(0, torch.as_tensor(wanted, device=self.device))
 
     def attention_over(self, tree: PrefixTree) -> Attention:
-        if self.device.type == "cuda" and self.layers.dtype == torch.bfloat16:
+        if self.device.type == "cuda" and self.dtype != torch.float32:
             from rlhf.models.varlen_attention import VarlenAttention
 
             return VarlenAttention(tree, self.device)

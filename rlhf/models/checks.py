@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
+from rlhf import kernels
 from rlhf.core.token_budget import is_out_of_memory
 from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone
+from rlhf.models.fused_layers import fusable_layers, set_fused
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.loading import widen
 from rlhf.models.packing import Ids
@@ -74,7 +76,7 @@ def failure(agrees: Callable[[], bool]) -> str | None:
     except Exception as error:  # Any model that the fast path does not suit may fail in its own way.
         if is_out_of_memory(error):
             raise
-        return f"it raised {type(error).__name__}"
+        return f"it raised {error!r:.160}"
 
 
 def mismatch(fast: Callable[[], Tensor], expected: Tensor) -> str | None:
@@ -107,6 +109,12 @@ def choose_backbone_path(backbone: Backbone, longest: int) -> bool:
         backbone.set_packed(True)
         reason = mismatch(lambda: backbone(probes, starts), expected)
     backbone.set_packed(reason is None)
+    if reason is None and fusable_layers(backbone) and kernels.usable(backbone.device):
+        set_fused(backbone, True)
+        backbone.fused = report_fallback(
+            backbone, "fused layers", mismatch(lambda: backbone(probes, starts), expected)
+        )
+        set_fused(backbone, backbone.fused)
     return report_fallback(backbone, "packing", reason)
 
 

@@ -69,6 +69,7 @@ class LanguageModel(nn.Module):
         self.temperature = temperature
         self.chunks_head = False
         self.owns_decode_loop = False
+        self.pages_cache = False
 
     def set_passes(self, passes: Passes) -> None:
         self.backbone.passes = passes

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rlhf.errors import UserError
 from rlhf.models.backbone import freeze_lower_layers, layers_of
 from rlhf.models.hardware import bears, compute_dtype, default_device, gpu_memory
-from rlhf.models.head import CHUNK_CELLS, KEPT_CELLS
+from rlhf.models.head import working_bytes
 from rlhf.models.loading import load_shapes
 from rlhf.models.lora import adapter_size
 from rlhf.models.multimodal import freeze_towers, text_backbone
@@ -310,7 +310,7 @@ class MemoryEstimate:
         return need
 
     def _head_bytes(self, logits: int) -> int:
-        return 4 * (min(logits, KEPT_CELLS) + 3 * min(logits, CHUNK_CELLS))
+        return working_bytes(logits, self.limit if self.device.type == "cuda" else None)
 
     def _sampling(self, processes: int, sharded: bool, budget: int) -> int:
         """Bytes for the KV cache, a gathered copy of the policy and, on a CPU, a prepacked one."""

@@ -38,9 +38,10 @@ class VarlenAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """Query [tokens, heads, size], key and value [tokens, kv heads, size] → [tokens, heads, size]."""
         kind = (query.shape[1:], value.shape[1:], query.dtype, layer.window)
-        if layer.softcap is None and kind not in _WORKS:
+        suits = layer.softcap is None and query.shape[2] == value.shape[2]
+        if suits and kind not in _WORKS:
             _WORKS[kind] = _kernel_agrees(query, value, layer)
-        attention: Attention = self.by_kernel if layer.softcap is None and _WORKS[kind] else self._padded
+        attention: Attention = self.by_kernel if suits and _WORKS[kind] else self._padded
         return attention(query, key, value, layer)
 
     def by_kernel(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:

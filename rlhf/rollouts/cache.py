@@ -1,147 +1,154 @@
-"""The decode loop's KV cache, and replaying its step as a CUDA graph."""
+"""What the decode loop asks of a KV cache, and the dense cache that a CPU uses."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from rlhf.core.token_budget import TokenBudget
 from rlhf.models.attention import Layer, attend, causal_mask
 from rlhf.models.backbone import Backbone
-from rlhf.models.checks import passes_check
-from rlhf.models.packing import Ids, pack, pad
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.memory import decode_batches
+from rlhf.models.packing import Ids, PrefixTree, pack, pad, split_by_budget
+from rlhf.rollouts.prepacked import prepacked_layers, prepacked_linear
+from rlhf.rollouts.sampler import draw
 
-Step = Callable[[], Tensor]
-"""It reads and writes only tensors that stay in place, and gives the same result when it is run twice."""
+# So the start-up check, which is shorter, makes no second copy of a model in fp32.
+STEPS_WORTH_PREPACKING = 4
 
-
-def record_graph(step: Step) -> Step:
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-        output = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
+Drawn = tuple[Tensor, Tensor, Tensor]
+"""Tokens and log-probabilities [rows, steps], and the states that they came from [rows, steps, width]."""
 
 
-class Replayer:
-    """Each new shape runs plainly once, and its recording is used only if it gives that result too."""
+class Cache(Protocol):
+    """It holds the running rows, which the decode loop names by their index in its batch."""
 
-    def __init__(self, record: Callable[[Step], Step] | None) -> None:
-        self._record = record
-        self._shape: Hashable = None
-        self._replay: Step | None = None
+    rows: list[int]
+    interval: int
+    """The most steps in one call of `decode`, after which the host learns which rows have finished."""
 
-    def __call__(self, step: Step, shape: Hashable) -> Tensor:
-        if self._replay is not None and shape == self._shape:
-            return self._replay()
-        self.forget()
-        expected, record = step(), self._record
+    def room_for(self, contexts: Iterable[Ids]) -> int:
+        """How many of these waiting rows can start now. At least one, if none is running."""
 
-        def first_replay() -> Tensor:
-            assert record is not None
-            self._replay, self._shape = record(step), shape
-            return self._replay()
+    def prefill(self, rows: list[int], contexts: list[Ids], uniforms: Tensor) -> Drawn:
+        """Start these rows, and draw a token for each by `uniforms` [rows, 1]."""
 
-        if record is not None and not passes_check("Replaying the decode step", first_replay, expected):
-            self._record = self._replay = None
-        return expected
+    def preempt(self, steps: int) -> list[int]:
+        """Release and return the rows that must wait, so that the others can take this many steps."""
 
-    def forget(self) -> None:
-        """Free the recording, and the tensors that it holds."""
-        self._replay = None
+    def decode(self, tokens: Ids, uniforms: Tensor) -> Drawn:
+        """Go on from the last token of each of `rows`, for each column of `uniforms` [rows, steps]."""
+
+    def release(self, rows: Collection[int]) -> None: ...
+
+    def close(self) -> None:
+        """Free the memory."""
 
 
-class DecodeCache:
-    """Allocated once. Prompts end at the same column, so each step writes one column for all rows.
+def run_prefill(backbone: Backbone, tree: PrefixTree, store: Callable[[Tensor, Tensor, int], None]) -> Tensor:
+    """[sequences, width] Their last states. `store` gets each layer's keys and values, and its index."""
+    tree_attention = backbone.attention_over(tree)
 
-    A step's shapes change only when rows finish, or every `column_step` columns, so that it can be replayed.
-    """
+    def store_and_attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        store(key, value, layer.index)
+        return tree_attention(query, key, value, layer)
 
-    def __init__(
-        self, backbone: Backbone, prompts: list[Ids], new_tokens: int, column_step: int, replayer: Replayer
-    ) -> None:
-        self._backbone, self._prompts, self._column_step, self._replayer = (
-            backbone,
-            prompts,
-            column_step,
-            replayer,
-        )
-        self._filled = max(map(len, prompts))
-        # A GPU's attention kernels want a multiple of 16.
-        columns = torch.arange(_round_up(self._filled + new_tokens, 16), device=backbone.device)
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=backbone.device)
-        # [rows, columns] The position that each column holds in its row. Padding is negative.
-        self._positions = columns - (self._filled - lengths[:, None])
-        # A step's inputs: [rows] and [1].
-        self._tokens, self._column = torch.zeros_like(lengths), lengths.new_zeros(1)
+    rows = tree.ids, tree.positions, [path[-1] for path in tree.paths]
+    ids, positions, lasts = (torch.as_tensor(row, device=backbone.device) for row in rows)
+    return backbone.run(ids, positions, store_and_attend)[lasts]
+
+
+class DenseCache:
+    """Rows start together, with room for their limit. Prompts end at one column, so a step writes one."""
+
+    interval = 1
+
+    def __init__(self, model: LanguageModel, budget: TokenBudget, new_tokens: int) -> None:
+        self.rows: list[int] = []
+        self._model, self._backbone, self._head = model, model.backbone, model.head.centred()
+        self._budget, self._new_tokens, self._prepacked = budget, new_tokens, ExitStack()
         # For each layer, keys and values, each [rows, kv heads, columns, size].
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[int, list[Tensor]] = {}
 
-    def prefill(self, rows: list[int]) -> Tensor:
-        """Run the prompts of `rows`, each distinct prefix once. Returns their last states [rows, width]."""
-        device = self._backbone.device
-        tree = pack([self._prompts[row] for row in rows])
-        tree_attention = self._backbone.attention_over(tree)
-        indices = pad([path.tolist() for path in tree.paths], 0, device, left=True)["input_ids"]
-        columns = slice(self._filled - indices.shape[1], self._filled)
-        targets = torch.tensor(rows, device=device)
+    def room_for(self, contexts: Iterable[Ids]) -> int:
+        if self.rows:
+            return 0
+        return len(decode_batches(self._model.model, list(contexts), self._new_tokens, self._budget.share)[0])
 
-        def attend_and_store(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            if layer.index not in self._layers:
-                self._layers[layer.index] = (self._allocate(key), self._allocate(value))
-            for store, states in zip(self._layers[layer.index], (key, value), strict=True):
-                store[targets, :, columns] = states[indices].transpose(1, 2)
-            return tree_attention(query, key, value, layer)
+    def prefill(self, rows: list[int], contexts: list[Ids], uniforms: Tensor) -> Drawn:
+        self.close()
+        device, weight, bias = self._backbone.device, self._head.weight, self._head.bias
+        assert weight is not None
+        self.rows, self._filled = rows, max(map(len, contexts))
+        padding = self._filled - torch.tensor(list(map(len, contexts)), device=device)
+        # [rows, columns] The position that each column holds in its row. Padding is negative.
+        self._positions = torch.arange(self._filled + self._new_tokens, device=device) - padding[:, None]
+        states = weight.new_empty(len(rows), weight.shape[1])
+        for part in split_by_budget([[ids] for ids in contexts], self._budget.tokens):
+            tree = pack([contexts[index] for index in part])
+            indices = pad([path.tolist() for path in tree.paths], 0, device, left=True)["input_ids"]
+            states[part] = run_prefill(self._backbone, tree, partial(self._store_prompts, part, indices))
 
-        ids, positions = (torch.as_tensor(row, device=device) for row in (tree.ids, tree.positions))
-        return self._backbone.run(ids, positions, attend_and_store)[indices[:, -1]]
+        self._project: Callable[[Tensor], Tensor] = self._head.products
+        if self._new_tokens >= STEPS_WORTH_PREPACKING and device.type == "cpu":
+            self._project = prepacked_linear(weight, bias, len(rows))
+            self._prepacked.enter_context(prepacked_layers(self._backbone, len(rows)))
+        return self._draw(states, uniforms)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """Add `tokens` [live rows]. Returns the states after them [live rows, width], until the next step."""
-        self._tokens.copy_(tokens)
-        self._column.fill_(self._filled)
-        self._filled += 1
-        width = min(_round_up(self._filled, self._column_step), self._positions.shape[1])
-        return self._replayer(lambda: self._run(width), shape=(len(tokens), width))
+    def preempt(self, steps: int) -> list[int]:
+        return []
 
-    def _run(self, width: int) -> Tensor:
-        rows, masks = len(self._tokens), {}
-        positions = self._positions.index_select(1, self._column)
+    @torch.inference_mode()
+    def decode(self, tokens: Ids, uniforms: Tensor) -> Drawn:
+        column, masks = self._filled, {}
+        self._filled = width = column + 1
+        positions = self._positions[:, column:width]
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            keys, values = (store[:rows] for store in self._layers[layer.index])
-            keys.index_copy_(2, self._column, key[:, :, None])
-            values.index_copy_(2, self._column, value[:, :, None])
+            keys, values = (store[: len(tokens), :, :width] for store in self._layers[layer.index])
+            keys[:, :, column], values[:, :, column] = key, value
             if layer.window not in masks:
                 masks[layer.window] = causal_mask(
                     positions, self._positions[:, :width], layer.window, key.dtype
                 )
-            seen = (keys[:, :, :width], values[:, :, :width], masks[layer.window])
-            return attend(query[:, :, None], *seen, layer, before=width)[:, :, 0]
+            return attend(query[:, :, None], keys, values, masks[layer.window], layer, before=width)[:, :, 0]
 
-        return self._backbone.run(self._tokens, positions[:, 0], store_and_attend)
+        states = self._backbone.run(positions.new_tensor(tokens), positions[:, 0], store_and_attend)
+        return self._draw(states, uniforms)
 
-    def drop_finished(self, finished: Tensor) -> Tensor:
-        """Drop the rows marked in `finished` [live rows]. Returns the old index of each row that is left.
-
-        Rows from the end fill the gaps, so only as many rows are copied as were dropped.
-        """
-        left = int((~finished).sum())
-        gaps = finished[:left].nonzero()[:, 0]
-        movers = left + (~finished[left:]).nonzero()[:, 0]
-        for stores in self._layers.values():
+    def release(self, rows: Collection[int]) -> None:
+        """Rows from the end fill the gaps, so only as many rows are copied as were released."""
+        left = len(self.rows) - len(rows)
+        gaps = [index for index, row in enumerate(self.rows[:left]) if row in rows]
+        movers = [index for index, row in enumerate(self.rows) if index >= left and row not in rows]
+        for stores in self._layers.values() if gaps else ():
             for store in stores:
                 store[gaps, :, : self._filled] = store[movers, :, : self._filled]
-        order = torch.arange(left, device=finished.device).index_put((gaps,), movers)
-        self._positions, self._tokens = self._positions[order], self._tokens[order]
-        return order
+        moved = dict(zip(gaps, movers, strict=True))
+        order = [moved.get(index, index) for index in range(left)]
+        self.rows, self._positions = [self.rows[index] for index in order], self._positions[order]
 
-    def _allocate(self, like: Tensor) -> Tensor:
-        rows, columns = self._positions.shape
-        return like.new_zeros(rows, like.shape[1], columns, like.shape[2])
+    def close(self) -> None:
+        self._prepacked.close()
+        self._layers.clear()
+        vars(self).pop("_project", None)
 
+    def _store_prompts(
+        self, rows: Sequence[int], indices: Tensor, key: Tensor, value: Tensor, layer: int
+    ) -> None:
+        """`indices` [rows, longest] picks each row's tokens from key and value [tokens, kv heads, size]."""
+        if layer not in self._layers:
+            count, columns = self._positions.shape
+            self._layers[layer] = [
+                like.new_zeros(count, like.shape[1], columns, like.shape[2]) for like in (key, value)
+            ]
+        for store, states in zip(self._layers[layer], (key, value), strict=True):
+            store[rows, :, self._filled - indices.shape[1] : self._filled] = states[indices].transpose(1, 2)
 
-def _round_up(number: int, step: int) -> int:
-    return -(-number // step) * step
+    def _draw(self, states: Tensor, uniforms: Tensor) -> Drawn:
+        tokens, log_prob = draw(self._head.finish(self._project(states)), uniforms[:, 0].to(states.device))
+        return tokens[:, None], log_prob[:, None], states[:, None]

@@ -1,27 +1,27 @@
 """The built-in engine: our own decode loop or, for models that it cannot drive, `generate`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from rlhf import kernels
 from rlhf.core.token_budget import TokenBudget
 from rlhf.models.checks import DECODED_IN_CHECK, failure, is_close, probes_for, report_fallback
 from rlhf.models.language_model import LanguageModel, TokenBatch
 from rlhf.models.memory import decode_batches
-from rlhf.models.packing import Ids, pad, split_by_budget
-from rlhf.rollouts.cache import DecodeCache, Replayer, Step, record_graph
-from rlhf.rollouts.prepacked import prepacked_layers, prepacked_linear
+from rlhf.models.packing import Ids, pad
+from rlhf.rollouts.cache import Cache, DenseCache, Drawn
+from rlhf.rollouts.graphs import Graphs
 from rlhf.rollouts.sampler import Generation, Request, StopCriteria, draw, random_streams
 
-# So the start-up check, which is shorter, makes no second copy of a model in fp32.
-STEPS_WORTH_PREPACKING = 4
-
+if TYPE_CHECKING:
+    from rlhf.rollouts.paged_cache import PagedCache
 
 WholeModel = Callable[[], AbstractContextManager[LanguageModel]]
 """Gathers one whole copy of a sharded model, so that no token waits for another process."""
@@ -34,7 +34,7 @@ class Engine:
         self, model: LanguageModel, stops: StopCriteria, budget: TokenBudget, gather: WholeModel | None = None
     ) -> None:
         self._stops, self._budget, self._gather = stops, budget, gather
-        self._replayer = Replayer(SYNC_SETTINGS[model.backbone.device.type].record)
+        self.paged_cache: PagedCache | None = None
         self.update_weights(model, version=0)
 
     def update_weights(self, model: LanguageModel, version: int) -> None:
@@ -55,7 +55,9 @@ class Engine:
         if not model.owns_decode_loop:
             return PlainSampler(model, self._stops.ids, self._budget)
         strings = self._stops if self._stops.strings else None
-        return DecodeLoop(model, self._stops.ids, self._budget, strings, self._replayer)
+        if model.pages_cache and self.paged_cache is None:
+            self.paged_cache = new_paged_cache(model.backbone.device, records=True)
+        return DecodeLoop(model, self._stops.ids, self._budget, strings, self.paged_cache)
 
     def _generation(self, batch: "DecodedBatch", row: int, request: Request) -> Generation:
         ids = batch.ids[row][: request.max_new_tokens]
@@ -66,7 +68,7 @@ class Engine:
             batch.log_prob[row, :length].tolist(),
             "stop" if has_stopped else "length",
             self._version,
-            None if batch.states is None else batch.states[row, :length],
+            None if batch.states is None else batch.states[row][:length],
         )
 
 
@@ -79,121 +81,83 @@ class DecodedBatch:
     finished: list[bool]
     log_prob: Tensor
     """[batch, time] In main memory, and meaningless past a row's end."""
-    states: Tensor | None
-    """[batch, time, width] The hidden state that each token was drawn from, if asked for and at hand."""
+    states: list[Tensor] | None
+    """[time, width] for each row: the state that each token was drawn from, if asked for and at hand."""
+
+    def extend(self, row: int, tokens: Ids, stop_ids: Sequence[int]) -> None:
+        """Anything may follow a stop token in `tokens`."""
+        end = min((tokens.index(stop) + 1 for stop in stop_ids if stop in tokens), default=None)
+        self.ids[row] += tokens[:end]
+        self.finished[row] = end is not None
 
     @classmethod
-    def cut_at_stops(
-        cls, tokens: Tensor, stop_ids: Sequence[int], log_prob: Tensor, states: Tensor | None
-    ) -> "DecodedBatch":
-        """From `tokens` [batch, time], in which anything may follow a stop token."""
-        stops = torch.isin(tokens, tokens.new_tensor(stop_ids))
-        finished = stops.any(dim=1)
-        lengths = torch.where(finished, stops.int().argmax(dim=1) + 1, tokens.shape[1])
-        ids = [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
-        return cls(ids, finished.tolist(), log_prob.cpu(), states)
+    def empty(cls, rows: int, time: int) -> "DecodedBatch":
+        return cls([[] for _ in range(rows)], [False] * rows, torch.zeros(rows, time), None)
 
 
-@dataclass(frozen=True)
-class SyncSettings:
-    """How often shapes change. On a GPU, a sync waits for the device, and a change is a new recording."""
+def new_paged_cache(device: torch.device, records: bool) -> "PagedCache":
+    from rlhf.rollouts.paged_cache import PagedCache
 
-    interval: int
-    """Steps between syncs, in which the host learns which sequences have finished."""
-    drop_at: float
-    """The share of finished rows at which they are dropped. Until then their tokens are ignored."""
-    column_step: int
-    """The cache is read in multiples of this many columns."""
-    record: Callable[[Step], Step] | None
+    return PagedCache(device, Graphs() if records and device.type == "cuda" else None)
 
 
-SYNC_SETTINGS = {"cpu": SyncSettings(1, 0, 1, None), "cuda": SyncSettings(16, 0.25, 256, record_graph)}
-
-
+@dataclass
 class DecodeLoop:
-    """Prefills each distinct prefix once, drops finished rows, and keeps what the passes already know."""
+    """The scheduler. A row starts when the cache has room for it, and leaves when it has finished."""
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        stop_ids: Sequence[int],
-        budget: TokenBudget,
-        stops: StopCriteria | None = None,
-        replayer: Replayer | None = None,
-    ) -> None:
-        """With `stops`, a row also ends at a stop string, though not always at the very token."""
-        self.model, self.stop_ids, self.budget, self._stops = model, stop_ids, budget, stops
-        self._sync = SYNC_SETTINGS[model.backbone.device.type]
-        self._replayer = replayer or Replayer(self._sync.record)
+    model: LanguageModel
+    stop_ids: Sequence[int]
+    budget: TokenBudget
+    stops: StopCriteria | None = None
+    """With these, a row also ends at a stop string, though not always at the very token."""
+    paged_cache: "PagedCache | None" = None
 
     @torch.no_grad()
     def sample(self, prompts: list[Ids], uniforms: Tensor, keep_states: bool = False) -> DecodedBatch:
-        backbone = self.model.backbone
-        uniforms = uniforms.to(backbone.device)
-        tokens = torch.zeros_like(uniforms, dtype=torch.long)
-        log_prob = torch.zeros_like(uniforms)
-        states = self._new_states(*uniforms.shape) if keep_states else None
-        for rows in decode_batches(self.model.model, prompts, uniforms.shape[1], self.budget.share):
-            try:
-                self._decode(prompts, rows, uniforms, (tokens, log_prob, states))
-            finally:
-                self._replayer.forget()
-        return DecodedBatch.cut_at_stops(tokens, self.stop_ids, log_prob, states)
+        """`uniforms` [batch, time] are in main memory, and also set the limit."""
+        batch, limit = DecodedBatch.empty(*uniforms.shape), uniforms.shape[1]
+        lengths, states = np.zeros(len(prompts), dtype=np.int64), [list[Tensor]() for _ in prompts]
+        waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
 
-    def _new_states(self, *shape: int) -> Tensor:
-        weight = self.model.model.get_output_embeddings().weight
-        return weight.new_zeros(*shape, weight.shape[1])
+        def cells(rows: list[int], steps: int) -> tuple[np.ndarray, np.ndarray]:
+            return np.array(rows)[:, None], lengths[rows, None] + np.arange(steps)
 
-    def _decode(
-        self,
-        prompts: list[Ids],
-        rows: list[int],
-        uniforms: Tensor,
-        results: tuple[Tensor, Tensor, Tensor | None],
-    ) -> None:
-        """Fill `rows` of the results: tokens and log-probabilities [batch, time], and their states."""
-        all_tokens, all_log_prob, all_states = results
-        backbone, head, steps, sync = (
-            self.model.backbone,
-            self.model.head.centred(),
-            uniforms.shape[1],
-            self._sync,
-        )
-        assert head.weight is not None
-        live, stop_ids = all_tokens.new_tensor(rows), all_tokens.new_tensor(self.stop_ids)
-        finished = torch.zeros_like(live, dtype=torch.bool)
+        def keep(rows: list[int], drawn: Drawn) -> None:
+            tokens, log_prob, hidden = drawn
+            batch.log_prob[cells(rows, tokens.shape[1])] = log_prob.cpu()
+            lengths[rows] += tokens.shape[1]
+            for row, new in zip(rows, tokens.tolist(), strict=True):
+                batch.extend(row, new, self.stop_ids)
+            for row, own in zip(rows, hidden, strict=True) if keep_states else ():
+                states[row].append(own)
+            cache.release({row for row in rows if self._has_ended(batch, row, limit, tokens.shape[1])})
 
-        cache = DecodeCache(backbone, [prompts[row] for row in rows], steps, sync.column_step, self._replayer)
-        states = self._new_states(len(rows))
-        for part in split_by_budget([[prompts[row]] for row in rows], self.budget.tokens):
-            states[part] = cache.prefill(part)
+        with closing(self._open_cache(prompts, limit)) as cache:
+            while waiting or cache.rows:
+                if waiting and (count := cache.room_for(prompts[row] + batch.ids[row] for row in waiting)):
+                    rows, waiting = waiting[:count], waiting[count:]
+                    contexts = [prompts[row] + batch.ids[row] for row in rows]
+                    keep(rows, cache.prefill(rows, contexts, uniforms[cells(rows, 1)]))
+                else:
+                    steps = min(cache.interval, limit - int(lengths[cache.rows].max()))
+                    waiting[:0] = cache.preempt(steps)
+                    last = [batch.ids[row][-1] for row in cache.rows]
+                    keep(cache.rows, cache.decode(last, uniforms[cells(cache.rows, steps)]))
+        if keep_states:
+            batch.states = [torch.cat(own)[: len(ids)] for own, ids in zip(states, batch.ids, strict=True)]
+        return batch
 
-        prepacks = steps >= STEPS_WORTH_PREPACKING
-        project = (
-            prepacked_linear(head.weight, head.bias, len(rows))
-            if prepacks
-            else partial(F.linear, weight=head.weight, bias=head.bias)
-        )
-        with prepacked_layers(backbone, len(rows)) if prepacks else nullcontext(), torch.inference_mode():
-            for step in range(steps):
-                tokens, log_prob = draw(head.finish(project(states)), uniforms[live, step])
-                all_tokens[live, step], all_log_prob[live, step] = tokens, log_prob
-                if all_states is not None:
-                    all_states[live, step] = states
-                finished |= (tokens[:, None] == stop_ids).any(dim=1)
-                syncs = (step + 1) % sync.interval == 0
-                if syncs and self._stops:
-                    written = all_tokens[live, : step + 1].tolist()
-                    finished |= finished.new_tensor(
-                        [self._stops.has_string_in_tail(ids, sync.interval) for ids in written]
-                    )
-                known_finished = int(finished.sum()) if syncs else 0
-                if step == steps - 1 or known_finished == len(live):
-                    break
-                if known_finished > sync.drop_at * len(live):
-                    kept = cache.drop_finished(finished)
-                    live, tokens, finished = live[kept], tokens[kept], finished[kept]
-                states = cache.step(tokens)
+    def _open_cache(self, prompts: list[Ids], limit: int) -> Cache:
+        if self.paged_cache is None:
+            return DenseCache(self.model, self.budget, limit)
+        self.paged_cache.open(self.model, self.budget, max(map(len, prompts), default=0), limit)
+        return self.paged_cache
+
+    def _has_ended(self, batch: DecodedBatch, row: int, limit: int, new: int) -> bool:
+        ids = batch.ids[row]
+        if batch.finished[row] or len(ids) == limit:
+            return True
+        return self.stops is not None and self.stops.has_string_in_tail(ids, new)
 
 
 @dataclass
@@ -211,7 +175,11 @@ class PlainSampler:
         with self._plain_model(uniforms.shape[1]):
             for rows in decode_batches(self.model.model, prompts, uniforms.shape[1], self.budget.share):
                 tokens[rows], log_prob[rows] = self._generate([prompts[row] for row in rows], uniforms[rows])
-        return DecodedBatch.cut_at_stops(tokens, self.stop_ids, log_prob, states=None)
+        batch = DecodedBatch.empty(*uniforms.shape)
+        batch.log_prob.copy_(log_prob)
+        for row, drawn in enumerate(tokens.tolist()):
+            batch.extend(row, drawn, self.stop_ids)
+        return batch
 
     def _generate(self, prompts: list[Ids], uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens and log-probabilities, [rows, time] like `uniforms`."""
@@ -235,10 +203,12 @@ class PlainSampler:
             max_new_tokens=new_tokens, eos_token_id=list(self.stop_ids) or None, pad_token_id=0
         )
         backbone.set_packed(False)
-        # In bf16 the learner centres the head, and the samples must come from the same arithmetic.
+        # The samples must come from the learner's arithmetic, which rounds the logits less.
         head, layer = self.model.head.centred(), model.get_output_embeddings()
         if head.weight is not None:
-            vars(layer)["forward"] = partial(F.linear, weight=head.weight, bias=head.bias)
+            vars(layer)["forward"] = lambda states: head.products(states.flatten(0, 1)).unflatten(
+                0, states.shape[:2]
+            )
         try:
             yield
         finally:
@@ -251,12 +221,24 @@ class PlainSampler:
 def check_decode_loop(model: LanguageModel) -> None:
     """Turn the decode loop on, if it gives the hidden states of the packed pass. `model` is in fp32."""
 
-    def agrees() -> bool:
-        probes = probes_for(model.backbone.config)
-        uniforms = random_streams([[0, row] for row in range(len(probes))], DECODED_IN_CHECK)
-        batch = DecodeLoop(model, [], TokenBudget(512)).sample(probes, uniforms, keep_states=True)
-        assert batch.states is not None
-        return is_close(batch.states.flatten(0, 1), model(TokenBatch(probes, batch.ids))[0])
+    backbone = model.backbone
 
-    if model.chunks_head and model.backbone.packed:
-        model.owns_decode_loop = report_fallback(model.backbone, "the decode loop", failure(agrees))
+    def agrees(paged: bool) -> bool:
+        probes, cache = (
+            probes_for(backbone.config),
+            new_paged_cache(backbone.device, False) if paged else None,
+        )
+        uniforms = random_streams([[0, row] for row in range(len(probes))], DECODED_IN_CHECK)
+        batch = DecodeLoop(model, [], TokenBudget(512), None, cache).sample(
+            probes, uniforms, keep_states=True
+        )
+        assert batch.states is not None
+        return is_close(torch.cat(batch.states), model(TokenBatch(probes, batch.ids))[0])
+
+    if not (model.chunks_head and backbone.packed):
+        return
+    if kernels.usable(backbone.device):
+        model.pages_cache = report_fallback(backbone, "the paged cache", failure(lambda: agrees(True)))
+    model.owns_decode_loop = model.pages_cache or report_fallback(
+        backbone, "the decode loop", failure(lambda: agrees(False))
+    )

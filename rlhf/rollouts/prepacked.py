@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.models.fused_layers import is_plain_lora
+
 
 def _can_prepack(weight: Tensor) -> bool:
     if not weight.is_cpu or not torch.backends.mkldnn.is_available():
@@ -29,7 +31,7 @@ def prepacked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable
 def prepacked_layers(module: nn.Module, rows: int) -> Iterator[None]:
     """Within this block, the linear layers of `module` use prepacked copies of their weights."""
     layers = [layer for layer in module.modules() if type(layer) in (nn.Linear, Conv1D)]
-    adapted = [layer for layer in module.modules() if _is_plain_lora(layer)]
+    adapted = [layer for layer in module.modules() if is_plain_lora(layer)]
     try:
         for layer in layers:
             weight, bias = layer.get_parameter("weight"), layer._parameters["bias"]
@@ -42,13 +44,6 @@ def prepacked_layers(module: nn.Module, rows: int) -> Iterator[None]:
     finally:
         for layer in layers + adapted:
             vars(layer).pop("forward", None)
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    is_lora = type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
-    return (
-        is_lora and list(layer.lora_A) == ["default"] and not (layer.lora_variant or layer.disable_adapters)
-    )
 
 
 def _lean_lora(layer: Any) -> Callable[[Tensor], Tensor]:

@@ -46,11 +46,13 @@ class Side:
         )
         if done.returncode:
             sys.exit(f"{self.name} failed:\n{done.stderr}")
-        result = json.loads(done.stdout.splitlines()[-1])
+        self.add(json.loads(done.stdout.splitlines()[-1]), started)
+
+    def add(self, result: dict[str, Any], started: float) -> None:
         result["seconds"] = [end - start for start, end in pairwise([started, *result["step_ends"]])]
         self.rounds.append(result)
         print(
-            f"{self.name}: {', '.join(f'{seconds:.1f}' for seconds in result['seconds'])} s", file=sys.stderr
+            f"{self.name}: {', '.join(f'{seconds:.2f}' for seconds in result['seconds'])} s", file=sys.stderr
         )
 
     @property
@@ -122,16 +124,16 @@ def rows_of(job: str, sides: list[Side], rate: float) -> list[list[str]]:
             [
                 job,
                 side.name,
-                f"{step:.1f} ({min(side.steady):.1f} to {max(side.steady):.1f})",
+                f"{step:.3g} ({min(side.steady):.3g} to {max(side.steady):.3g})",
                 ""
                 if side is base
                 else f"{fmean(base.steady) / step:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
                 f"{fmean(result['seconds'][0] for result in side.rounds):.0f}",
                 f"{max(result['peak_gib'] for result in side.rounds):.1f}",
                 f"{last['operations'] / rate / step:.0%}"
-                if "operations" in last and job != "processes"
+                if "operations" in last and job != "processes" and not torch.cuda.is_available()
                 else "",
-                ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in last.get("phases", {}).items()),
+                ", ".join(f"{phase} {seconds:.2g}" for phase, seconds in last.get("phases", {}).items()),
             ]
         )
     return rows

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from side import now, read_work, report, shortness
+from side import now, read_work, report, result, shortness
 
 import rlhf
 from rlhf.core.learner import Learner
 from rlhf.core.optimizer import Optimizer
-from rlhf.models import head
+from rlhf.models import head, varlen_attention
 from rlhf.models.backbone import Backbone
+from rlhf.models.memory import GIB, LIBRARIES
+from rlhf.models.scorer import Scorer
 from rlhf.parallel.process_group import leave
 from rlhf.rewards.combined import CombinedReward
-from rlhf.rollouts import engine
+from rlhf.rollouts import cache
 from rlhf.rollouts.collector import Collector
 from rlhf.terminal import is_main_process
 from rlhf.trainers import reward
@@ -27,6 +31,7 @@ PHASES = {
     "learn": [(Learner, "update"), (reward, "backward_pairs"), (SupervisedTrainer, "_measure")],
     "optimizer": [(Optimizer, "step")],
 }
+PATCHES = ExitStack()
 
 
 def recipe(work: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +62,11 @@ def recipe(work: dict[str, Any]) -> dict[str, Any]:
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original = getattr(owner, name)
-    setattr(owner, name, lambda *given, **options: around(lambda: original(*given, **options), *given))
+
+    def wrapped(*given: Any, **options: Any) -> Any:
+        return around(lambda: original(*given, **options), *given)
+
+    PATCHES.enter_context(patch.object(owner, name, wrapped))
 
 
 def time_phases(seconds: Counter[str]) -> None:
@@ -76,38 +85,67 @@ def time_phases(seconds: Counter[str]) -> None:
 
 def count_products(work: Counter[str], trainer: Any) -> None:
     """Two operations for each weight and token, and twice that again for a backward pass."""
-    model = trainer.model
+    model, samples = trainer.model, hasattr(trainer, "sampler")
     table = model.get_input_embeddings().weight.numel()
     in_layers = sum(parameter.numel() for parameter in model.base_model.parameters()) - table
 
     def counting(weights: int, index: int) -> Callable[..., Any]:
         def counted(call: Callable[[], Any], *given: Any) -> Any:
-            work["operations"] += 2 * weights * len(given[index]) * (3 if torch.is_grad_enabled() else 1)
+            operations = 2 * weights * len(given[index]) * (3 if torch.is_grad_enabled() else 1)
+            work["operations"] += operations
+            work["learning_operations"] += operations * (torch.is_grad_enabled() or not samples)
             return call()
 
         return counted
 
     wrap(Backbone, "run", counting(in_layers, 1))
     wrap(head._ChunkedStatistics, "apply", counting(table, 0))
-    wrap(engine, "draw", counting(table, 0))
+    wrap(cache, "draw", counting(table, 0))
 
 
-def main() -> None:
-    work = read_work()
+def fast_paths(trainer: Any) -> dict[str, bool]:
+    """Which of a GPU's fast paths a trainer has taken, once it has run."""
+    module = getattr(trainer, "policy", None) or next(
+        own for own in vars(trainer).values() if isinstance(own, Scorer)
+    )
+    backbone = getattr(module, "backbone", None) or module.model.backbone
+    paths = {"packing": backbone.packed, "fused layers": backbone.fused}
+    if backbone.dtype != torch.float32:
+        kinds = [works for kind, works in varlen_attention._WORKS.items() if backbone.dtype in kind]
+        paths["variable-length attention"] = bool(kinds) and all(kinds)
+    if hasattr(trainer, "sampler"):
+        paged = trainer.sampler.paged_cache
+        paths |= {
+            "paged cache": bool(paged),
+            "graphs": bool(paged and paged.graphs and paged.graphs.recorded),
+        }
+    return paths
+
+
+def measure(work: dict[str, Any]) -> dict[str, Any]:
     trainer = rlhf.trainer(recipe(work), work.get("changes", {}))
-    trainer.step()
+    tokens = [trainer.step().get("tokens")]
     step_ends, seconds, products = [now()], Counter[str](), Counter[str]()
-    time_phases(seconds)
-    count_products(products, trainer)
-    for _ in range(trainer.steps - 1):
-        trainer.step()
-        step_ends.append(now())
-    if is_main_process():
-        steady = max(trainer.steps - 1, 1)
-        phases = {phase: amount / steady for phase, amount in seconds.items()}
-        report(step_ends, phases=phases, operations=products["operations"] / steady)
-    leave()
+    with PATCHES:
+        time_phases(seconds)
+        count_products(products, trainer)
+        for _ in range(trainer.steps - 1):
+            tokens.append(trainer.step().get("tokens"))
+            step_ends.append(now())
+    steady = max(trainer.steps - 1, 1)
+    return result(
+        step_ends,
+        phases={phase: amount / steady for phase, amount in seconds.items()},
+        **{name: amount / steady for name, amount in products.items()},
+        tokens=tokens,
+        planned_gib=(trainer.memory_plan.peak - LIBRARIES) / GIB,
+        token_budget=trainer.budget.tokens,
+        fast_paths=fast_paths(trainer),
+    )
 
 
 if __name__ == "__main__":
-    main()
+    found = measure(read_work())
+    if is_main_process():
+        report(found)
+    leave()

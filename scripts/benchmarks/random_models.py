@@ -41,7 +41,7 @@ def save_model(folder: Path, shape: str, mean_length: int) -> str:
     config = AutoConfig.for_model(
         "llama",
         **sizes,
-        max_position_embeddings=4096,
+        max_position_embeddings=8192,
         tie_word_embeddings=shape != "7B",
         eos_token_id=0,
         bos_token_id=None,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def read_work() -> dict[str, Any]:
@@ -28,12 +28,16 @@ def now() -> float:
     return time.time()
 
 
-def report(step_ends: list[float], **more: Any) -> None:
+def result(step_ends: list[float], **more: Any) -> dict[str, Any]:
     if torch.cuda.is_available():
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print("\n" + json.dumps({"step_ends": step_ends, "peak_gib": peak / 2**30, **more}))
+    return {"step_ends": step_ends, "peak_gib": peak / 2**30, **more}
+
+
+def report(found: dict[str, Any]) -> None:
+    print("\n" + json.dumps(found))
 
 
 def shortness(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -4,7 +4,7 @@ import tempfile
 from typing import Any
 
 from datasets import Dataset
-from side import DTYPES, read_work, report, shortness
+from side import DTYPES, read_work, report, result, shortness
 from trl import (
     DPOConfig,
     DPOTrainer,
@@ -68,8 +68,8 @@ def sft(work: dict[str, Any], folder: str, **own: Any) -> Any:
     return SFTTrainer(work["model"], config, train_dataset=rows, peft_config=adapters(work, "CAUSAL_LM"))
 
 
-def main() -> None:
-    work, clock = read_work(), StepClock()
+def measure(work: dict[str, Any]) -> dict[str, Any]:
+    clock = StepClock()
     with tempfile.TemporaryDirectory() as folder:
         build = {"grpo": grpo, "reward": reward, "dpo": dpo, "sft": sft}[work["job"]]
         trainer = build(
@@ -77,8 +77,8 @@ def main() -> None:
         )
         trainer.add_callback(clock)
         trainer.train()
-    report(clock.ends)
+    return result(clock.ends)
 
 
 if __name__ == "__main__":
-    main()
+    report(measure(read_work()))

@@ -1,10 +1,11 @@
 """TRL's side of the PPO benchmark: `trl.experimental.ppo`, whose last release is 1.12.0."""
 
 import tempfile
+from typing import Any
 
 import torch
 from datasets import Dataset
-from side import DTYPES, read_work, report
+from side import DTYPES, read_work, report, result
 from torch.utils.data import DataLoader
 from transformers import (
     AutoModelForCausalLM,
@@ -27,8 +28,7 @@ def load_tokenizer(name: str, prompts: list[list[int]]) -> PreTrainedTokenizerBa
     return tokenizer
 
 
-def main() -> None:
-    work = read_work()
+def measure(work: dict[str, Any]) -> dict[str, Any]:
     dtype, prompt_ids = DTYPES[work["precision"]], [row["ids"] for row in work["ppo_rows"]]
     torch.manual_seed(0)
     tokenizer = load_tokenizer(work["model"], prompt_ids)
@@ -64,8 +64,8 @@ def main() -> None:
         # A plain one keeps both the order of the prompts and the number of updates.
         trainer.dataloader = DataLoader(prompts, work["batch_size"], collate_fn=trainer.data_collator)
         trainer.train()
-    report(clock.ends)
+    return result(clock.ends)
 
 
 if __name__ == "__main__":
-    main()
+    report(measure(read_work()))

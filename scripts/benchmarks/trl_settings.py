@@ -7,6 +7,9 @@ from peft import LoraConfig
 from side import now
 from transformers import TrainerCallback
 
+# It would plan anew for each length, and so for each token that is sampled.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 class StepClock(TrainerCallback):
     def __init__(self) -> None:

@@ -86,7 +86,9 @@ def _dialogues(file: Path, pairs: list[Pair], renderer: Renderer, count: int, li
     for pair in pairs:
         messages = as_messages(pair.prompt) + as_messages(pair.chosen, "assistant")
         render = partial(renderer.tokenizer.apply_chat_template, return_dict=False)
-        if len(rows) == count or len(ids := render(messages)) > limit:
+        if len(rows) == count:
+            break
+        if len(ids := render(messages)) > limit:
             continue
         labels = [-100] * len(ids)
         for turn in (at for at, message in enumerate(messages) if message["role"] == "assistant"):

@@ -28,7 +28,7 @@ def assert_same_outputs_and_gradients(model, plain):
     found = model.log_prob(EPISODES)
     assert_close(found, expected, atol=2e-5, rtol=1e-5)
 
-    upstream = torch.linspace(-1, 1, len(found))
+    upstream = torch.linspace(-1, 1, len(found), device=found.device)
     found.backward(upstream)
     expected.backward(upstream)
     gradients = [{name: p.grad for name, p in side.named_parameters()} for side in (model.model, plain)]

@@ -1,0 +1,60 @@
+"""A decode step as a CUDA graph, so that a token costs one launch in place of hundreds."""
+
+import warnings
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from rlhf.terminal import note
+
+Step = Callable[[], tuple[Tensor, ...]]
+"""It reads only tensors that stay in place, and gives the same result when it is run twice."""
+
+
+class Graphs:
+    """Each batch size is recorded once. All recordings share their working memory."""
+
+    def __init__(self) -> None:
+        self.recorded: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        self._inputs: Hashable = None
+        self._can_record = True
+
+    def reading(self, inputs: Hashable) -> None:
+        """Recordings hold addresses and constants, which `inputs` lists. A change discards them."""
+        if inputs != self._inputs:
+            self._inputs, self.recorded = inputs, {}
+
+    def run(self, step: Step, rows: int) -> tuple[Tensor, ...]:
+        """The results hold until the next call."""
+        if rows not in self.recorded and self._can_record:
+            self._record(step, rows)
+        if rows not in self.recorded:
+            return step()
+        graph, results = self.recorded[rows]
+        graph.replay()
+        return results
+
+    def _record(self, step: Step, rows: int) -> None:
+        # A capture that fails leaves CUDA unsafe to go on with, so its usual cause is ruled out first.
+        if _synchronises(step):
+            self._can_record = False
+            note("CUDA graphs are not used: this model waits for the GPU in the middle of a step.")
+            return
+        pool = next((graph.pool() for graph, _ in self.recorded.values()), None)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
+            results = step()
+        self.recorded[rows] = graph, results
+
+
+def _synchronises(step: Step) -> bool:
+    """Running it also compiles its kernels, which a capture could not do."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
