@@ -9,9 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, redirect_stderr, suppress
 from operator import length_hint
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 # Escape sequences and direction overrides would let a model's text rewrite the screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,7 +43,7 @@ def print_json(line: dict[str, Any]) -> None:
     print(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _JSON.encode(line)))
 
 
-def counting(items: Iterable[T], activity: str) -> Iterator[T]:
+def counting[T](items: Iterable[T], activity: str) -> Iterator[T]:
     """`items`, with their progress on stderr once they have taken a while."""
     total, rest, done = length_hint(items) or None, iter(items), 0
     due = time.monotonic() + QUIET_SECONDS
@@ -59,7 +57,7 @@ def counting(items: Iterable[T], activity: str) -> Iterator[T]:
             due = time.monotonic() + SECONDS_BETWEEN_PLAIN_LINES
 
 
-def _with_bar(items: Iterable[T], activity: str, done: int, total: int | None) -> Iterator[T]:
+def _with_bar[T](items: Iterable[T], activity: str, done: int, total: int | None) -> Iterator[T]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 

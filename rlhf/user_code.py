@@ -38,7 +38,8 @@ class _UserFiles(SourceFileLoader):
         if parent != __name__ or not re.fullmatch(r"([0-9a-f]{2})+", spelled):
             return None
         file = os.fsdecode(bytes.fromhex(spelled))
-        return spec_from_file_location(name, file, loader=cls(name, file), submodule_search_locations=None)
+        loader: Any = cls(name, file)  # The stubs ask for `load_module`, which Python 3.15 has removed.
+        return spec_from_file_location(name, file, loader=loader, submodule_search_locations=None)
 
     def get_code(self, fullname: str) -> CodeType:
         """Without a .pyc, which misses an edit that is made within a second and keeps the file's size."""

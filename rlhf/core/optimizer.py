@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,6 @@ from rlhf.core.state import State
 from rlhf.errors import TrainingDiverged
 from rlhf.parallel.collectives import process_count
 
-T = TypeVar("T")
 MAX_SKIPPED_IN_A_ROW = 5
 Groups = Sequence[tuple[Mapping[str, nn.Parameter], float]]
 """Parameters by name, and their peak learning rate. Each group is clipped on its tensor."""
@@ -129,7 +127,7 @@ class Optimizer:
         """Add the gradient of a scalar. In fp16 it is scaled until it is used."""
         (loss * self.loss_scale.factor if self.loss_scale else loss).backward()
 
-    def update(self, accumulate: Callable[[], T]) -> tuple[T, float | None]:
+    def update[T](self, accumulate: Callable[[], T]) -> tuple[T, float | None]:
         """The results of `accumulate`, which calls `backward`, and then of `step`.
 
         After an overflow in fp16 both are repeated with a lower loss scale, so that no batch is lost.

@@ -4,13 +4,11 @@ import gc
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from rlhf.terminal import note
 
-T = TypeVar("T")
 FEWEST_TOKENS = 64
 # These come as a plain RuntimeError.
 _FAILED_TO_ALLOCATE = re.compile("DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|CUDA error: out of memory")
@@ -31,7 +29,7 @@ class TokenBudget:
     share: float = 1.0
     """How much of the first budget is left. The decode cache shrinks by as much."""
 
-    def retrying(self, work: Callable[[], T]) -> T:
+    def retrying[T](self, work: Callable[[], T]) -> T:
         """`work` must be safe to start again, and must not wait for another process."""
         while True:
             try:

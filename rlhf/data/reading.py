@@ -26,7 +26,6 @@ from rlhf.errors import UserError
 from rlhf.recipe.data import ReadingSettings
 from rlhf.terminal import counting, note
 
-T = TypeVar("T")
 Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
 
 COMPARED_COMPLETIONS = 8
@@ -47,7 +46,7 @@ class RowCounts:
         """How many rows got each set of votes, ties included."""
         self._first: dict[str, str] = {}
 
-    def each(self, items: Iterable[T], activity: str) -> Iterator[T]:
+    def each[T](self, items: Iterable[T], activity: str) -> Iterator[T]:
         """`items`, counted, and with a progress bar if they take a while."""
         for item in counting(items, activity):
             self.seen += 1

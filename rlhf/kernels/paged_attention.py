@@ -58,9 +58,10 @@ def _attend(
         # The first split stores the new token, and starts its running softmax from it.
         key = tl.load(new_keys + row * key_stride + kv_head * KEY_SIZE + key_columns, in_key, 0)
         value = tl.load(new_values + row * value_stride + kv_head * VALUE_SIZE + value_columns, in_value, 0)
-        slot = tl.load(slots + position).to(tl.int64)
-        tl.store(keys + slot * KV_HEADS * KEY_SIZE + key_columns, key, in_key & (split == 0))
-        tl.store(values + slot * KV_HEADS * VALUE_SIZE + value_columns, value, in_value & (split == 0))
+        if split == 0:
+            slot = tl.load(slots + position).to(tl.int64)
+            tl.store(keys + slot * KV_HEADS * KEY_SIZE + key_columns, key, in_key)
+            tl.store(values + slot * KV_HEADS * VALUE_SIZE + value_columns, value, in_value)
         own = _capped(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale, SOFTCAP)
         most = tl.where(split == 0, own, -float("inf"))
         total = tl.zeros_like(most) + (split == 0).to(tl.float32)

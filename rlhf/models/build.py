@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -48,10 +48,8 @@ from rlhf.recipe.paths import adapter_base
 from rlhf.recipe.schema import LanguageRecipe, LoraSettings, PolicyRecipe
 from rlhf.terminal import note
 
-Model = TypeVar("Model", bound=LanguageModel | Scorer)
 
-
-class Source(Protocol[Model]):
+class Source[Model: LanguageModel | Scorer](Protocol):
     """Where a model's weights come from, and which head it has."""
 
     @property
@@ -65,7 +63,7 @@ class Source(Protocol[Model]):
 
 
 @dataclass
-class BuiltModel(Generic[Model]):
+class BuiltModel[Model: LanguageModel | Scorer]:
     """A model where it runs, with what its role needs beside it."""
 
     module: Model
@@ -78,7 +76,7 @@ class BuiltModel(Generic[Model]):
     """Gives a whole copy of a sharded model, to sample from."""
 
 
-def build_model(
+def build_model[Model: LanguageModel | Scorer](
     source: Source[Model],
     placement: Placement,
     training: LanguageRecipe | None = None,
@@ -141,7 +139,9 @@ def build_model(
     return built
 
 
-def place_and_check(source: Source[Model], module: Model, placement: Placement) -> dict[Tensor, Tensor]:
+def place_and_check[Model: LanguageModel | Scorer](
+    source: Source[Model], module: Model, placement: Placement
+) -> dict[Tensor, Tensor]:
     """For a model whose trainable weights are chosen. Returns what `Placement.load` does."""
     layers = nn.ModuleList(layers_of(text_backbone(module.model)) if placement.quantized else [])
     if layers:
@@ -155,7 +155,9 @@ def place_and_check(source: Source[Model], module: Model, placement: Placement) 
     return stored
 
 
-def _prepare_for_training(built: BuiltModel[Model], recipe: LanguageRecipe) -> None:
+def _prepare_for_training[Model: LanguageModel | Scorer](
+    built: BuiltModel[Model], recipe: LanguageRecipe
+) -> None:
     module, critic, placement = built.module, built.critic, built.placement
     separate = critic.backbone if critic else None
     backbones = [text_backbone(module.model), *([text_backbone(separate.layers)] if separate else [])]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -42,7 +42,6 @@ CHARACTERS_PER_TOKEN, CHARACTERS_AROUND_TURN = 4, 20
 
 ESCAPED = "hold the text of a control token, which stays text"
 REASONING_NOT_SCORED = "have reasoning, of which a reward model scores only the answer"
-Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -352,7 +351,7 @@ def _from_turn(prompt: Turns, start: int) -> Turns:
     return [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]
 
 
-def _with_most_turns(
+def _with_most_turns[Found](
     prompt: Prompt, attempt: Callable[[Prompt], tuple[Found | None, float]], limit: int
 ) -> tuple[Found | None, bool]:
     """What `attempt` gives for the longest end of `prompt` that fits, and whether any turn had to go.

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from rlhf.models.backbone import layers_of
 from rlhf.models.hardware import release_freed_memory
 from rlhf.parallel.collectives import Passes
 
-Module = TypeVar("Module", bound=nn.Module)
 # Reading mapped files, one thread cannot keep a GPU's link busy.
 COPY_THREADS = 4
 
@@ -84,7 +82,7 @@ class Placement:
                 module.sparse = True  # Or else each micro-batch fills, casts and adds a whole table.
         return self._move(models, backbones), optimizer
 
-    def copy(self, model: Module, trainable: bool) -> Module:
+    def copy[Module: nn.Module](self, model: Module, trainable: bool) -> Module:
         """It shares the frozen weights of the original, except when sharded: FSDP2 gives each one owner."""
 
         def make(parameter: nn.Parameter) -> nn.Parameter:
@@ -110,12 +108,12 @@ class Placement:
         return passes
 
 
-def copy_with(module: Module, make: Callable[[nn.Parameter], nn.Parameter]) -> Module:
+def copy_with[Module: nn.Module](module: Module, make: Callable[[nn.Parameter], nn.Parameter]) -> Module:
     """`make` gives what stands for each parameter, which may be the parameter itself. Ties are kept."""
     return copy.deepcopy(module, {id(parameter): make(parameter) for parameter in module.parameters()})
 
 
-class Skeleton(Generic[Module]):
+class Skeleton[Module: nn.Module]:
     """A model without its weights. It is taken before sharding, after which a model cannot be copied."""
 
     def __init__(self, module: Module) -> None:

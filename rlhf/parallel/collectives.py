@@ -1,14 +1,12 @@
 """Sums, gathers and shards over all processes. With one process they return what they are given."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 def process_count() -> int:
@@ -50,7 +48,7 @@ def all_reduce_sum(values: Tensor) -> Tensor:
     return result.float()
 
 
-def gather(items: list[T]) -> list[T]:
+def gather[T](items: list[T]) -> list[T]:
     """Every process's items, in the order of the processes."""
     if process_count() == 1:
         return items
@@ -64,10 +62,10 @@ class Passes:
 
     sharded = False
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run[T](self, work: Callable[[], T]) -> T:
         """One forward pass. Only inside `work` may weights be read, and it returns tensors."""
         return work()
 
-    def evenly(self, parts: Sequence[T], idle: Callable[[], object]) -> Iterable[T]:
+    def evenly[T](self, parts: Sequence[T], idle: Callable[[], object]) -> Iterable[T]:
         """`parts`, each of which the caller gives one pass. `idle` is such a pass that changes nothing."""
         return parts

@@ -6,7 +6,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from torch.distributed.tensor import DTensor
 
 from rlhf.core.optimizer import Optimizer, norms_of
 from rlhf.parallel.collectives import Passes, gather, process_count, process_index
-
-T = TypeVar("T")
 
 # It warns of later writes to a pass's result, and there are none.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
@@ -49,10 +47,10 @@ class ShardedPasses(Passes):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run[T](self, work: Callable[[], T]) -> T:
         return self._root(work)
 
-    def evenly(self, parts: Sequence[T], idle: Callable[[], object]) -> Iterator[T]:
+    def evenly[T](self, parts: Sequence[T], idle: Callable[[], object]) -> Iterator[T]:
         most = max(gather([len(parts)]))
         yield from parts
         for _ in range(most - len(parts)):

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rlhf.errors import RunFailed, Stopped, UserError
 from rlhf.parallel.supervisor import refuse_unguarded_script, supervising
 from rlhf.recipe.schema import LanguageRecipe, Recipe
 
-T = TypeVar("T")
 SECONDS_TO_AGREE = 65
 # One process may wait this long for another's reward function.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -156,7 +155,7 @@ def join(**options: Any) -> None:
         )
 
 
-def agreed(read: Callable[[], T]) -> T:
+def agreed[T](read: Callable[[], T]) -> T:
     """What all processes see in the output folder. A network file system may need time to show it."""
     if launched_processes() == 1:
         return read()

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from rlhf.errors import UserError, did_you_mean
 from rlhf.recipe.paths import STAGE
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
-
-AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 
 def plan_stages(recipe: Recipe) -> list[Recipe]:
@@ -33,7 +30,7 @@ def plan_stages(recipe: Recipe) -> list[Recipe]:
     return [*plan, with_models(recipe, folder).model_copy(update={"stages": {}})]
 
 
-def with_models(recipe: AnyRecipe, rename: Callable[[str], str]) -> AnyRecipe:
+def with_models[AnyRecipe: Recipe](recipe: AnyRecipe, rename: Callable[[str], str]) -> AnyRecipe:
     def renamed(part: RewardSettings) -> RewardSettings:
         ensemble = part.ensemble and list(map(rename, part.ensemble))
         return part.model_copy(update={"model": part.model and rename(part.model), "ensemble": ensemble})

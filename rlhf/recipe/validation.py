@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -13,8 +13,6 @@ from rlhf.recipe.overrides import set_key
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.tasks import recipe_class
 from rlhf.user_code import definition_of
-
-Section = TypeVar("Section", bound=Settings)
 
 # Names from other toolkits, which no likeness of spelling would find.
 OTHER_NAMES = {
@@ -73,7 +71,7 @@ def validate(given: dict[str, Any], prefix: str = "") -> Recipe:
     return checked(recipe, given | {"stages": stages}, prefix, "The recipe is not valid.")
 
 
-def validate_section(section: type[Section], flags: dict[str, Any], name: str) -> Section:
+def validate_section[Section: Settings](section: type[Section], flags: dict[str, Any], name: str) -> Section:
     """From flags such as `--data.encoding`, for a command that takes only that section of a recipe."""
     given: dict[str, Any] = {}
     for key, value in flags.items():
@@ -81,7 +79,9 @@ def validate_section(section: type[Section], flags: dict[str, Any], name: str) -
     return checked(section, given, f"{name}.", "The options are not valid.")
 
 
-def checked(section: type[Section], given: dict[str, Any], prefix: str, heading: str) -> Section:
+def checked[Section: Settings](
+    section: type[Section], given: dict[str, Any], prefix: str, heading: str
+) -> Section:
     try:
         return section.model_validate(given)
     except ValidationError as error:

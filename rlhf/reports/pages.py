@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel, ValidationError
@@ -171,10 +171,7 @@ class Sample(BaseModel):
     token_advantages: list[float | None] | None = None
 
 
-Line = TypeVar("Line", bound=BaseModel)
-
-
-def _valid_lines(run: Run, model: type[Line], holding: bytes) -> Iterator[Line]:
+def _valid_lines[Line: BaseModel](run: Run, model: type[Line], holding: bytes) -> Iterator[Line]:
     for line in run.lines("samples.jsonl", holding):
         with suppress(ValidationError):
             yield model.model_validate(line)

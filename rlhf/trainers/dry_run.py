@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rlhf.data.rows import PromptRow
 from rlhf.data.splits import Splits
@@ -20,7 +20,6 @@ from rlhf.trainers.reward import RewardDataset
 
 Unmade = Mapping[str, LanguageRecipe]
 """The stage that will make each model that does not exist yet. The model that it starts from stands in."""
-Language = TypeVar("Language", bound=LanguageRecipe)
 EXAMPLE_COMPLETION = "[the completion]"
 
 
@@ -63,7 +62,7 @@ def preview_policy(
     _estimate(MemoryEstimate(recipe, prompts.longest, uses_critic, gpu), prompts.steps)
 
 
-def _with_stand_ins(recipe: Language, unmade: Unmade) -> Language:
+def _with_stand_ins[Language: LanguageRecipe](recipe: Language, unmade: Unmade) -> Language:
     def stand_in(name: str) -> str:
         return stand_in(unmade[name].model) if name in unmade else name
 
