@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
 
 import numpy as np
 import torch
@@ -61,8 +63,7 @@ def pack(sequences: Sequence[Ids]) -> PrefixTree:
 
 
 def common_length(first: Ids, second: Ids) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def computed_tokens(sequences: Sequence[Ids], shares: bool, before: Ids | None = None) -> int:

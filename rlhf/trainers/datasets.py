@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, Generic, NamedTuple
 
@@ -24,6 +25,7 @@ from rlhf.recipe.schema import (
 )
 from rlhf.rewards.model import RewardRenderer
 from rlhf.rollouts.episode import TokenizedPrompt
+from rlhf.trainers.id_cache import IdCache
 
 SAMPLED_PROMPTS = 200
 
@@ -199,8 +201,12 @@ class SupervisedDataset:
         self._ending = [] if self.renderer.has_template else self.renderer.eos
         self._limit = min(recipe.data.max_tokens, context_length(load_config(recipe.model), tokenizer))
         limit = describe_limit(self._limit, "data.max_tokens")
+        # Keeping ids takes the prompt's too, which pays only if the run reaches most rows.
+        self._cache = IdCache[Any](partial(self._fit, with_prompt=True))
+        reached = recipe.step_count(len(rows.train), recipe.batch_size) * recipe.batch_size
+        fit = self._fit_and_keep if 2 * reached >= len(rows.train) else self._fit
         train: FittedRows[Any] = FittedRows(
-            rows.train, "training", self._fit, limit, max_refused=recipe.chat.max_refused
+            rows.train, "training", fit, limit, max_refused=recipe.chat.max_refused
         )
         held_out: FittedRows[Any] = FittedRows(rows.eval, "evaluation", self._fit, limit)
         self.train, self.eval, self.longest = train.rows, held_out.rows, max(train.longest, held_out.longest)
@@ -211,12 +217,14 @@ class SupervisedDataset:
         self.steps = recipe.step_count(len(self.train), recipe.batch_size)
 
     def encode(self, row: Pair | CompletionRow) -> Example:
-        fit = self._fit(row, with_prompt=True)
-        assert fit is not None
-        prompt, *texts = fit.ids
+        prompt, *texts = self._cache.ids(row)
         # Found on ids, since a template or a tokenizer may not keep the prompt's last tokens as they were.
         start = max(min(common_length(prompt, ids) for ids in texts), 1)
         return Example(texts, start)
+
+    def _fit_and_keep(self, row: Pair | CompletionRow) -> Fitted | None:
+        fit = self._cache.fit(row)
+        return fit and replace(fit, ids=fit.ids[1:])
 
     def _fit(self, row: Pair | CompletionRow, with_prompt: bool = False) -> Fitted | None:
         """The ids of each text. `with_prompt` puts those of the prompt first."""

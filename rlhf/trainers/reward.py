@@ -27,6 +27,7 @@ from rlhf.rewards.pair_batch import backward_pairs
 from rlhf.rewards.report_card import concerns
 from rlhf.trainers.base import Metrics
 from rlhf.trainers.datasets import FittedRows, describe_limit
+from rlhf.trainers.id_cache import IdCache
 from rlhf.trainers.language import LanguageTrainer
 
 VALIDATIONS = 4
@@ -40,13 +41,14 @@ class RewardDataset:
     def __init__(self, recipe: RewardRecipe, rows: Splits[Any]) -> None:
         view = RewardRenderer.of(recipe.model, recipe.chat)
         self.renderer, self.limit = view.renderer, min(recipe.data.max_tokens, view.max_tokens)
+        self._cache = IdCache[Any](self.fit)
         self.used_ids: set[int] = set()
         self.last_ids: set[int] = set()
         """The ids that end a text."""
         limit = describe_limit(self.limit, "data.max_tokens")
         splits = {"training": rows.train, "validation": rows.validation, "evaluation": rows.eval}
         fitted = [
-            FittedRows(split, name, self.fit, limit, self._observe, recipe.chat.max_refused)
+            FittedRows(split, name, self._cache.fit, limit, self._observe, recipe.chat.max_refused)
             for name, split in splits.items()
         ]
         self.train, self.validation, self.eval = (split.rows for split in fitted)
@@ -62,9 +64,7 @@ class RewardDataset:
 
     def encode(self, row: Pair | CompletionRow) -> list[Ids]:
         """Each completion with its prompt: the chosen and the rejected one, or the one that was rated."""
-        fit = self.fit(row)
-        assert fit is not None
-        return fit.ids
+        return self._cache.ids(row)
 
     def fit(self, row: Pair | CompletionRow, completions: list[Completion] | None = None) -> Fitted | None:
         """The row's prompt with its completions, or with others."""
