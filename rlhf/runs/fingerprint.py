@@ -13,7 +13,7 @@ import re
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
 from enum import Enum
@@ -32,7 +32,9 @@ Fingerprint = dict[str, str | None]
 """A hash by name. None marks a variable, which changed while the run went on and so does not count."""
 
 FILE = "#file"
-_CODE = "#python{}.{}".format(*sys.version_info)  # Another Python's bytecode cannot be compared.
+# Bytecode and the standard library's own names differ by release, so only the same Python compares them.
+_PYTHON = "#python{}.{}".format(*sys.version_info)
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")  # They close over their class's line numbers.
 _LITERALS = (type(None), type(...), Number, bytes, range, date, time, timedelta, Enum)
 MAX_DEPTH, MAX_ITEMS_BY_NAME, MAX_TENSOR_SAMPLES = 40, 32, 4096
 
@@ -86,16 +88,26 @@ class _Walk:
             return None
         is_shared = not isinstance(value, tuple | frozenset)  # Python may or may not merge equal ones.
         if is_shared and id(value) in self._seen:
-            return self._seen[id(value)][1]
+            first = self._seen[id(value)][1]
+            return self._in_this_python(name, first) if callable(value) else first
         self._seen[id(value)] = value, name
         if isinstance(value, dict | list | tuple | deque | set | frozenset):
             return self._container(name, value, depth)
         if isinstance(value, FunctionType):
             return self._function(name, value, depth)
         label, parts = self._parts(value)
-        for key, part in parts.items():
-            self.record(f"{name}/{key}", part, depth)
-        return label
+        self._record_parts(name, parts.items(), depth)
+        return self._in_this_python(name, label) if isinstance(label, str) else label
+
+    def _record_parts(self, name: str, parts: Iterable[tuple[str, object]], depth: int) -> None:
+        """By name, since a shared object is named where it is first met, and compilers differ in order."""
+        for key, part in sorted(parts, key=lambda part: str(part[0])):
+            if key not in _ANNOTATIONS:
+                self.record(f"{name}/{key}", part, depth)
+
+    def _in_this_python(self, name: str, description: object) -> str:
+        self.entries[name + _PYTHON] = short_hash(description)
+        return "object"
 
     def _portable(self, text: str) -> str:
         """A path in the project moves with it."""
@@ -104,24 +116,30 @@ class _Walk:
 
     def _container(self, name: str, value: Any, depth: int) -> object:
         """The items of a small one get entries of their own, since one of them may be a counter."""
+        holds_objects = False
 
         def whole(item: object) -> str:
+            nonlocal holds_objects
             if type(item) in (str, int, float):
                 return repr(item)
             outer, self.entries = self.entries, {}
             self.record("", item, depth)
             inner, self.entries = self.entries, outer
+            holds_objects |= any(key.endswith(_PYTHON) for key in inner)
             return short_hash(sorted(entry for entry in inner.items() if FILE not in entry[0]))
 
+        def described(*description: object) -> object:
+            return self._in_this_python(name, description) if holds_objects else description
+
         if isinstance(value, set | frozenset):
-            return "set", sorted(map(whole, list(value)))
+            return described("set", sorted(map(whole, list(value))))
         is_dict = isinstance(value, dict)
         items = [(whole(key), item) for key, item in list(value.items() if is_dict else enumerate(value))]
         if len(items) > MAX_ITEMS_BY_NAME or name.count("/[") > 1:
-            return is_dict, sorted((key, whole(item)) for key, item in items)
+            return described(is_dict, sorted((key, whole(item)) for key, item in items))
         for key, item in items:
             self.record(f"{name}/[{short_hash(key)}]", item, depth)  # A key may be a secret.
-        return is_dict, sorted(key for key, _ in items)
+        return described(is_dict, sorted(key for key, _ in items))
 
     def _function(self, name: str, function: FunctionType, depth: int) -> object:
         code, parts = function.__code__, dict(vars(function))
@@ -129,28 +147,26 @@ class _Walk:
             with suppress(ValueError):  # It has no value yet.
                 parts[variable] = cell.cell_contents
         if is_library_file(code.co_filename):
-            for key, part in parts.items() if not _library_name(function).startswith("rlhf:") else ():
-                self.record(f"{name}/{key}", part, depth)
-            return _library_name(function)
+            if not _library_name(function).startswith("rlhf:"):
+                self._record_parts(name, parts.items(), depth)
+            return self._in_this_python(name, _library_name(function))
 
         outer, file = self._folder, function.__globals__.get("__file__")
         self._folder = file and Path(file).absolute().parent
-        self.entries[name + _CODE] = short_hash(_bytecode(code))
         instructions = list(_instructions(code))
         for step in instructions:
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
                 parts[step.argval] = function.__globals__[step.argval]
         parts |= {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
         attributes = {step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        for key, part in _through_modules(parts, sorted(attributes)):
-            self.record(f"{name}/{key}", part, depth)
+        self._record_parts(name, _through_modules(parts, sorted(attributes)), depth)
         for module, source in _imported_sources(code, set()):
             self.entries[f"{name}/{module}{FILE}"] = short_hash(source)
         self._folder = outer
-        return "function"
+        return self._in_this_python(name, _bytecode(code))
 
     def _parts(self, value: Any) -> tuple[object, Mapping[str, object]]:
-        """A label for any other object, and its parts by name."""
+        """For any other object, a label (text) or its contents, and its parts by name."""
         kind = type(value)
         if isinstance(value, ModuleType):
             return _user_source(value) or value.__name__, {}

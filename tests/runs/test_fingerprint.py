@@ -65,6 +65,18 @@ def test_the_same_code_in_another_cell_is_the_same():
     assert run_cell(NOTEBOOK) == run_cell("# Again.\n\n" + NOTEBOOK.replace("900", "901"), "<cell-9>")
 
 
+def test_another_python_compares_only_the_data(monkeypatch):
+    """The first source has what an older Python has: other bytecode, and other objects of its own."""
+    source = (
+        "import typing\nKIND, CHECKS = {}, [lambda: {}] * 40\nLIMIT = {}\ndef reward(): KIND, CHECKS, LIMIT"
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("rlhf.runs.fingerprint._PYTHON", "#python3.0")
+        stored = run_cell(source.format("typing.List[int]", 1, 5))
+    assert changed_names(stored, run_cell(source.format("list[int]", 2, 5))) == []
+    assert changed_names(stored, run_cell(source.format("list[int]", 2, 6))) == ["/LIMIT"]
+
+
 @pytest.mark.parametrize(
     "source",
     [
