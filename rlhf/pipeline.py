@@ -33,7 +33,7 @@ from rlhf.runs.identity import all_changes, run_identity, user_callables, withou
 from rlhf.runs.model_card import run_length
 from rlhf.runs.trackers import check_trackers
 from rlhf.terminal import is_main_process, note, printable
-from rlhf.user_code import forget_user_files
+from rlhf.user_code import forget_user_files, shield_pool_workers
 
 if TYPE_CHECKING:
     from rlhf.core.algorithms import Algorithm
@@ -130,6 +130,7 @@ def _reset_process(whole: Recipe) -> None:
     inherited = Run(Path(whole.start_from)).revisions if whole.start_from else {}
     pin_revisions(inherited | _run_of(whole).revisions)
     forget_user_files()
+    shield_pool_workers()
 
 
 def _run_of(recipe: Recipe) -> Run:

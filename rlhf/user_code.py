@@ -1,6 +1,7 @@
 """Importing and calling what users write: reward functions, estimators, objectives and environments."""
 
 import importlib
+import multiprocessing
 import os
 import re
 import sys
@@ -87,6 +88,12 @@ def import_home(home: str, wanted: str) -> ModuleType:
 def forget_user_files() -> None:
     """Each file runs anew when it is next imported, so that no run inherits another's variables."""
     _sources.clear()
+
+
+def shield_pool_workers() -> None:
+    """From the terminal's Ctrl-C, which would end a reward's process pool before the step is saved."""
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        multiprocessing.set_forkserver_preload(["__main__", "rlhf.forkserver"])
 
 
 def _running_module(file: str) -> ModuleType | None:

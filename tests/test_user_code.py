@@ -8,6 +8,7 @@ import rlhf.rewards
 from rlhf import UserError
 from rlhf.user_code import blamed_on, import_named, reference_to
 from tests import tiny
+from tests.launching import finish, start
 
 POOLED = """
 import multiprocessing
@@ -22,7 +23,7 @@ def squares(method):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_pool_finds_functions_in_files_whose_names_are_taken(tmp_path, method):
     functions = []
     for factor in (2, 3):
@@ -30,6 +31,22 @@ def test_a_pool_finds_functions_in_files_whose_names_are_taken(tmp_path, method)
         file.write_text(POOLED.format(factor=factor))
         functions += [import_named(f"{file}:{name}", "reward") for name in ("squares", "square")]
     assert [functions[0](method), functions[2](method)] == [[2, 4], [3, 6]]
+
+
+INTERRUPTED = """
+import multiprocessing, os, signal
+from rlhf.parallel.signals import deferred_stops
+from rlhf.user_code import shield_pool_workers
+shield_pool_workers()
+with deferred_stops(), multiprocessing.get_context("forkserver").Pool(1) as pool:
+    worker = pool.apply(os.getpid)
+    os.killpg(0, signal.SIGINT)
+    assert pool.apply_async(os.getpid).get(20) == worker
+"""
+
+
+def test_a_fork_servers_worker_outlives_ctrl_c():
+    assert "Traceback" not in finish(start("-c", INTERRUPTED, start_new_session=True))
 
 
 def test_an_exit_is_a_failure_that_names_its_line(tmp_path):
