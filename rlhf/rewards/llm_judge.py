@@ -266,7 +266,7 @@ def _verdict(response: httpx.Response) -> str:
         content = message.get("content") or ""
         if not isinstance(content, str):
             content = "".join(part["text"] for part in content if part["type"] == "text")
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise JudgeFailed(f"the answer is not a chat completion: {response.text}") from None
     if message.get("refusal") or reason == "content_filter":
         raise JudgeRefused(f"the judge refused: {message.get('refusal') or reason}", "lasting")

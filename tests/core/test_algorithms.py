@@ -57,7 +57,7 @@ def test_one_instance_sees_each_rollout_once(policy):
     learner = make_learner(policy, 0.1, **estimator(lambda rollout: Estimate(rollout.rewards)))
     for _ in range(3):
         learner.update(rollout_of(policy), np.random.default_rng(0))
-    assert learner.estimator.own.calls == 3
+    assert learner.estimator.wrapped.calls == 3
 
 
 @pytest.mark.parametrize(

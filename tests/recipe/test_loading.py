@@ -144,7 +144,7 @@ CHAIN = "".join(f"k{n}: &a{n} [{f'*a{n - 1}' if n else 'x'}]\n" for n in range(2
         ("stages: &all {again: {stages: *all}}", [], r"\*all is inside"),
         (LAUGHS, [], "grows too large"),
         (CHAIN, [], "grows too large"),
-        ("chat: {date: 2026-02-30}", [], "out of range"),
+        ("chat: {date: 2026-02-30}", [], r"cannot be read \(day .*range"),
         ("chat: !!map x", [], "expected a mapping"),
         ("", ["--chat.kwargs=" + "{a: " * 3000], "levels deep"),
         ("", ["--chat.kwargs" + ".a" * 3000 + "=1"], "at most 40 parts"),

@@ -50,7 +50,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def recipe(policy_recipe, tmp_path):
-    rows = tiny.write_rows(tmp_path / "markup.jsonl", [{"prompt": MARKUP}, {"prompt": "plain"}])
+    rows = tiny.write_rows(tmp_path / "markup.jsonl", [{"prompt": MARKUP}, {"prompt": MARKUP + "r"}])
     judge = {"function": tiny.vowel_share, "name": "<b>"}
     return policy_recipe | {"data": {"train": rows}, "evaluation": {"judge": judge}, "steps": 4}
 
