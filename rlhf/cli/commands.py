@@ -187,6 +187,13 @@ def run_report(runs: list[str], output: str | None) -> None:
 
 
 def run_push(run: str, repository: str, public: bool) -> None:
+    from rlhf.experiments.evaluation import recipe_of
+    from rlhf.runs.folder import CARD
+    from rlhf.runs.model_card import remove_argument_values
     from rlhf.runs.push import push_model
 
-    note(f"The model is at {push_model(_finished_run(run).model, repository, public)}")
+    finished = _finished_run(run)
+    # A finished stage of format 1 gains "code" when it accepts a change, and keeps its card.
+    if ("code" not in finished.identity or finished.accepted_changes) and (finished.model / CARD).exists():
+        remove_argument_values(finished.model / CARD, recipe_of(finished))
+    note(f"The model is at {push_model(finished.model, repository, public)}")

@@ -1,18 +1,22 @@
 """The README.md of a saved model. It has no local path and no argument's value, since models get shared."""
 
+import os
 import re
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 
+from rlhf.errors import UserError
 from rlhf.recipe.control import ControlRecipe
 from rlhf.recipe.paths import shareable
 from rlhf.recipe.schema import LanguageRecipe, PolicyRecipe, Recipe
 from rlhf.recipe.stored import HOW_TO_RUN
 from rlhf.recipe.yaml_text import to_yaml
 from rlhf.reports.tables import headline_rows, remarks
+from rlhf.terminal import note
 
 _RECIPE_SECTION = re.compile(r"## Recipe\n\nKeys at their defaults are left out\.\n(\n*    .*\n)+")
+_VALUES = re.compile(r"^    ( *(env_)?args:|.*\}\)['\"]?)$", re.MULTILINE)
 _FEEDBACK = {"pairs": "preference pairs", "thumbs": "thumbs up and down", "ratings": "ratings"}
 
 
@@ -35,9 +39,16 @@ def model_card(recipe: Recipe, summary: dict[str, Any]) -> str:
     )
 
 
-def with_todays_recipe_section(card: str, recipe: Recipe) -> str:
+def remove_argument_values(card: Path, recipe: Recipe) -> None:
     """A card of format 1 shows bound values and numeric arguments. The rest of it may be the user's text."""
-    return _RECIPE_SECTION.sub(lambda _: _recipe_section(recipe), card)
+    old, times = card.read_text("utf-8", "surrogateescape"), card.stat()
+    new = _RECIPE_SECTION.sub(lambda _: _recipe_section(recipe), old)
+    if _VALUES.search(new.replace(_recipe_section(recipe), "")):
+        raise UserError(f"{card} may show a key, in `args` or after a function's name. Delete those lines.")
+    if new != old:
+        card.write_text(new, "utf-8", "surrogateescape")
+        os.utime(card, ns=(times.st_atime_ns, times.st_mtime_ns))  # A later time marks the user's edit.
+        note(f"{card} now shows no values of arguments.")
 
 
 def _recipe_section(recipe: Recipe) -> str:

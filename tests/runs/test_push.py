@@ -1,5 +1,7 @@
 """`rlhf push`, with huggingface_hub's own choice of files and a stand-in for its requests."""
 
+import tarfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -40,6 +42,8 @@ class Hub(huggingface_hub.HfApi):
 
     def create_commit(self, operations, **_):
         for operation in operations:
+            if operation.path_in_repo == "README.md":
+                self.card = Path(operation.path_or_fileobj).read_text("utf-8")
             change = self.files.add if isinstance(operation, CommitOperationAdd) else self.files.remove
             change(operation.path_in_repo)
 
@@ -78,3 +82,22 @@ def test_a_public_repository_needs_the_flag(run, hub, capsys):
 def test_a_run_whose_weights_are_gone_does_not_empty_the_repository(run, hub):
     (run.model / "model.safetensors").unlink()
     assert main(["push", str(run.path), "me/tuned"]) == 2 and hub.files == {*STALE, *OTHERS}
+
+
+def test_a_card_of_format_1_goes_without_its_values_or_not_at_all(tmp_path, hub, capsys):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    run = tmp_path / "format-1/grpo/finished"
+    card, bound = run / "model/README.md", "mean_id((), {'key':'a/b-secret'})"
+    recipe = (run / "recipe.yaml").read_text().replace("args: {}", "args: {pin: 918273}")
+    (run / "recipe.yaml").write_text(recipe.replace("mean_id", bound))
+    old = card.read_text().replace("mean_id", f"{bound}\n      args:\n        pin: 918273") + "\nMine.\n"
+
+    card.write_text(old.replace("## Recipe", "## How it was made"))
+    assert main(["push", str(run), "me/old"]) == 2 and "may show a key" in capsys.readouterr().err
+    assert not hub.created
+
+    card.write_text(old)
+    assert main(["push", str(run), "me/old"]) == 0
+    assert "secret" not in hub.card and "918273" not in hub.card
+    assert "mine.py:mean_id(…)" in hub.card and hub.card.endswith("\n\nMine.\n")

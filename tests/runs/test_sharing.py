@@ -8,7 +8,6 @@ import pytest
 from accelerate import tracking
 
 import rlhf
-from rlhf.runs.model_card import with_todays_recipe_section
 from rlhf.runs.trackers import Trackers
 from tests import tiny
 
@@ -43,17 +42,6 @@ def test_bound_and_closed_over_values_are_written_nowhere(policy_recipe, tmp_pat
 def test_a_message_shows_no_bound_value(policy_recipe):
     with pytest.raises(rlhf.UserError, match=r"not \{'function': the function mean_id\}"):
         rlhf.load_recipe(policy_recipe, rewards={"function": partial(tiny.mean_id, key="a-secret")})
-
-
-def test_an_old_card_loses_its_values_and_keeps_the_users_text(policy_recipe):
-    function = "/a/mine.py:f((), {'key': 'a/b-secret'})"
-    recipe = rlhf.load_recipe(policy_recipe, rewards=[{"function": function}])
-    card = (
-        "Mine.\n## Recipe\n\nKeys at their defaults are left out.\n\n    a: b-secret\n\n    c: 1\n\nMore.\n"
-    )
-    card = with_todays_recipe_section(card, recipe)
-    assert card.startswith("Mine.") and card.endswith("\n\nMore.\n")
-    assert "function: mine.py:f(…)" in card and "secret" not in card
 
 
 def test_trackers_get_no_argument_and_capture_nothing(policy_recipe, tmp_path, monkeypatch):
