@@ -89,7 +89,7 @@ def test_a_card_of_format_1_goes_without_its_values_or_not_at_all(tmp_path, hub,
         archive.extractall(tmp_path, filter="data")
     run = tmp_path / "format-1/grpo/finished"
     card, bound = run / "model/README.md", "mean_id((), {'key':'a/b-secret'})"
-    recipe = (run / "recipe.yaml").read_text().replace("args: {}", "args: {pin: 918273}")
+    recipe = (run / "recipe.yaml").read_text().replace(" args: {}", " args: {pin: 918273}")
     (run / "recipe.yaml").write_text(recipe.replace("mean_id", bound))
     old = card.read_text().replace("mean_id", f"{bound}\n      args:\n        pin: 918273") + "\nMine.\n"
 
