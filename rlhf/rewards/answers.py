@@ -24,6 +24,7 @@ _MARK = re.compile(
 _ASIDE = re.compile(r"<<[^<>=\n]*=[^<>\n]*>>|(?<=\S) ?<think>.*?(?:</think>|\Z)", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\text\{|\})*(?:,|\bor\b|\band\b)(?:[\s$}]|\\[()])*")
 _ANSWER_IS = re.compile(r"\banswer(?: is\b[*_]*:?|[*_]*:)[*_]*\s*", re.IGNORECASE)
+_CORRECTION = re.compile(r"\b(?:no,|wait|actually|correction|wrong|mistake|instead|should be)", re.IGNORECASE)
 _INLINE_MATH = (
     r"\$\$[^$]+\$\$|(?<![\\\d])\$(?=\S)(?:\\\$|[^$\n])+(?<=[^\s\\])\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]"
 )
@@ -47,8 +48,15 @@ _UNIT = re.compile(
     r")(?:\^\{?[23]\}?|[²³])?$"
 )
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)(?: ?/ ?0*([1-9]\d*))?(\\%)?")
-_LEADING_WORDS = re.compile(r"(?:[^\W\d]+[,'’]? )*[^\W\d]{2,}[:,]?\s+(?=[-+\d.\\])")
+_LEADING_WORDS = re.compile(r"(?:[^\W\d]+[,'’]? )*(?!twice |over |under )[^\W\d]{2,}[:,]?\s+(?=[-+\d.\\])")
 _ARITHMETIC = re.compile(r"(?:[\d.\s()+*-]|\\times|\\cdot)+")
+# An inequality, several equations, or one that is still to be solved, such as 2x = 6.
+_NOT_ONE_VALUE = re.compile(
+    r"[<>!]=|, |(?:,(?!\d)|\\q?quad).*=|;|\b(?:or|and)\b|^\W*(?:\d+[a-z]|[a-z] ?[-+^*/] ?\{?\d+\}?) ?="
+)
+_IN_BASE = re.compile(r"-?[\dA-F.]+_\{?(\d+)\}?")
+_REPEATING = re.compile(r"(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
+_CHOICE_LABEL = re.compile(r"^\s*(?:\\text\w*\{\s*\([A-E]\)[\s\\]*\}|\([A-E]\) )[\s\\,~]*?(?=[-\d]|\\[a-z])")
 _CHOICE = re.compile(r"\(?([a-j])\)?")
 _CLEANUPS = [
     (re.compile(pattern), replacement)
@@ -71,7 +79,13 @@ _CLEANUPS = [
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])|^-?[1-9]\d{0,2}(?: \d{3})+(?!\d)")
 
 
-def gold_answer(cell: Any) -> str:
+def gold_answers(cell: Any) -> list[str]:
+    """A list of texts, or of one item, holds answers that are each right. One of numbers is one answer."""
+    are_several = isinstance(cell, list) and (len(cell) <= 1 or all(isinstance(item, str) for item in cell))
+    return list(filter(None, map(_gold_answer, cell if are_several else [cell])))
+
+
+def _gold_answer(cell: Any) -> str:
     """What a row's `answer` holds, which may be a worked solution with a marked answer. Empty if nothing."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
@@ -135,7 +149,7 @@ def _after_answer_is(text: str) -> str:
 def _last_expression(text: str) -> str:
     """The last number with what is joined to it, so that "x + 1" is not taken for 1.
 
-    If the sentence says "the answer is" and then a number, that one.
+    If the text says "the answer is" and then a number, and does not take it back, that one.
     """
     last_digit = re.search(r"\d\D*\Z", text)
     if last_digit is None:
@@ -145,7 +159,7 @@ def _last_expression(text: str) -> str:
     tokens = [token[0] for token in found]
     first = max(index for index, token in enumerate(tokens) if re.search(r"\d", token))
     stated = [mark.end() for mark in _ANSWER_IS.finditer(text, 0, found[first].end())]
-    if stated and not re.search(r"[.!?]\s|\n", text[stated[-1] : found[first].start()]):
+    if stated and not _CORRECTION.search(text, stated[-1], found[first].start()):
         following = next(index for index, token in enumerate(found) if token.end() > stated[-1])
         first = following if re.search(r"\d", tokens[following]) else first
 
@@ -205,6 +219,7 @@ def _is_same_text(stated: str, gold: str) -> bool:
     if not (choice := _CHOICE.fullmatch(gold)):
         return stated == gold
     # A letter of a multiple choice may come with its option's text, but not with another letter.
+    stated = re.split(r" (?:because|since) ", stated)[0]
     letters = re.findall(r"(?:^|[\s(])([a-j])(?:[).:,]|$)", stated)
     return letters == [choice[1]] and bool(re.match(r"(?:option |choice )?\(?[a-j](?:[).:]|$)", stated))
 
@@ -214,12 +229,14 @@ def _is_same_math(stated: str, gold: str) -> bool:
         return False
     right, right_unit = _value_and_unit(gold)
     right_number = _number(right)
-    if right_number is not None and not re.search(r"[<>!]=|, |;|\b(?:or|and)\b", stated):
+    if right_number is not None and "=" in stated:
+        if _NOT_ONE_VALUE.search(stated):
+            return False
         stated = re.sub(r"= ?[A-Za-z]\W*$", "", stated).rpartition("=")[2]  # Also from "20 = x".
-    value, unit = _value_and_unit(stated)
+    value, unit = _value_and_unit(_CHOICE_LABEL.sub("", stated))
     if (words := _LEADING_WORDS.match(value)) and not _CHANGES_A_NUMBER.search(words[0]):
         value = _value_and_unit(value[words.end() :])[0]
-    if not value or _units_differ(unit, right_unit):
+    if not value or _units_differ(unit, right_unit) or _notations_differ(value, right):
         return False
     if right_number is not None and (number := _number(value)) is not None:
         if value.endswith("%") != right.endswith("%"):  # 20% is 0.2, and also what "what percent" asks for.
@@ -234,10 +251,22 @@ def _is_same_math(stated: str, gold: str) -> bool:
 
 
 def _units_differ(first: str, second: str) -> bool:
-    """A unit may be left out or abbreviated, so only two symbols are compared whole."""
+    """A unit may be left out, or abbreviated to some of its letters. Two symbols are compared whole."""
     if not first or not second:
         return False
-    return first != second if max(len(first), len(second)) <= 2 else first[0] != second[0]
+    short, long = sorted((unit.replace("foot", "feet") for unit in (first, second)), key=len)
+    if len(long) <= 2:
+        return short != long
+    letters = re.findall(r"[^\W_]", short.removesuffix("s") or short)
+    is_abbreviation = bool(letters) and re.match(".*?".join(letters), long) is not None
+    return not (is_abbreviation or short[:3] == long[:3])
+
+
+def _notations_differ(first: str, second: str) -> bool:
+    """math-verify ignores a number's base, and takes a set for a tuple."""
+    bases = {found[1] for text in (first, second) if (found := _IN_BASE.fullmatch(text))}
+    openings = {text.removeprefix("\\left").removeprefix("\\")[:1] for text in (first, second) if "," in text}
+    return len(bases) > 1 or ("{" in openings and not openings.isdisjoint("(["))
 
 
 def _value_and_unit(text: str) -> tuple[str, str]:
@@ -247,9 +276,16 @@ def _value_and_unit(text: str) -> tuple[str, str]:
         text = _cleaned(whole[1])
     if (found := _UNIT.search(text)) and not _CHANGES_A_NUMBER.search(found[0]):
         text, unit = text[: found.start()], _TEXT.sub(r"\1", found[0]).strip().lower().replace("°", "degrees")
+    text = _REPEATING.sub(_as_fraction, text)
     is_list = re.search(r"^\\?[(\[{].*,", text)
     text = text if is_list else _THOUSANDS.sub(lambda number: re.sub("[, ]", "", number[0]), text)
     return _TEXT.sub(r"\1", text).removesuffix("°").strip(), unit
+
+
+def _as_fraction(repeating: re.Match[str]) -> str:
+    whole, fixed, cycle = repeating.groups()
+    value = (int(whole + fixed or 0) + Fraction(int(cycle), 10 ** len(cycle) - 1)) / 10 ** len(fixed)
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _number(value: str) -> Fraction | None:

@@ -72,6 +72,16 @@ _SCORE = re.compile(
     r"(?=(?P<rest>[^\n]{0,200}?)(?:[.!](?!\S)|$|(?<=[^\n]{200})))",
     re.IGNORECASE | re.MULTILINE,
 )
+_SCALE = re.compile(
+    r"\bscale (?:of|from) \d+ ?(?:to|[-–]) ?(\d+)|\b(\d+)(?:[- ]point)? scale\b", re.IGNORECASE
+)
+_OTHER_VERDICT = re.compile(
+    r"(?:^|[.!?] |\b(?:final|overall) )[ #*_]{0,9}"
+    r"(?:rating|grade|verdict)[ *_]{0,3}:[ *_\[]{0,5}(\d+(?:\.\d+)?)"
+    r"|\b(?:give|rate|score) (?:it|this|the reply) (?:an? )?(\d+(?:\.\d+)?)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_SCORE_AS_HEADING = re.compile(r"score[ *_]{0,3}:[ *_]*\n\s*\d+[.)] +\S", re.IGNORECASE)
 _PLAIN_ENDING = re.compile(
     r"[\s*_`\].]*(?:points?)?(?:(?:[-–—,;(}]|because|since)(?:(?!\b(?:or|out of|scale)\b)[^\d%])*)?",
     re.IGNORECASE,
@@ -322,7 +332,15 @@ def _scores_in_json(text: str) -> list[float]:
 def _scores_in_text(text: str, scale: int) -> list[float]:
     """Each unquoted `Score: N`. Empty if one is hedged or on another scale, or if none opens a sentence."""
     text = f"Score: {text}" if re.fullmatch(r"[-\d./]+", text) else text
-    mentions = list(_SCORE.finditer(_QUOTED.sub('""', text)))
+    mentions = list(_SCORE.finditer(text := _QUOTED.sub('""', text)))
+    named_tops = {float("".join(top)) for top in _SCALE.findall(text)}
+    ratings = {float("".join(rating)) for rating in _OTHER_VERDICT.findall(text)}
+    if (
+        named_tops - {scale}
+        or _SCORE_AS_HEADING.search(text)
+        or ratings - {float(m["score"]) for m in mentions}
+    ):
+        return []
     for mention in mentions:
         tops = [*re.findall(r"\d+", mention["range"] or "")[-1:], mention["top"] or scale]
         if any(float(top) != scale for top in tops) or not _PLAIN_ENDING.fullmatch(mention["rest"]):

@@ -8,6 +8,7 @@ import faulthandler
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,10 +92,21 @@ def _compare(gold: str, answer: str) -> bool:
     def parse(latex: str) -> list[Any]:
         return parse_latex(f"$\\boxed{{{latex}}}$", [config], "first_match", "first_match", None)
 
-    right, given = parse(gold), parse(answer)
+    right, given = map(parse, _with_distinct_letters(gold, answer))
     if not right or not given or (_is_too_large(given[0]) and not _is_too_large(right[0])):
         return False
     return verify(right, given, timeout_seconds=None) and not _differ_in_size(right[0], given[0])
+
+
+def _with_distinct_letters(*sides: str) -> list[str]:
+    """math-verify ignores case, so where both r and R occur, R gets an index."""
+    single = re.compile(r"(?<![\\A-Za-z])[A-Za-z](?![A-Za-z_])")
+    letters = set(single.findall(" ".join(sides)))
+    has_both = any(set(single.findall(side)) >= {own, own.swapcase()} for side in sides for own in letters)
+    return [
+        single.sub(lambda own: f"{own[0]}_{{0}}" if has_both and own[0].isupper() else own[0], side)
+        for side in sides
+    ]
 
 
 def _is_too_large(expression: Any) -> bool:

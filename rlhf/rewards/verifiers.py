@@ -5,7 +5,7 @@ from typing import Any
 
 from rlhf.data.rows import Completion, text_of
 from rlhf.models.reasoning import KNOWN_FORMATS, final_answer
-from rlhf.rewards.answers import gold_answer, is_correct
+from rlhf.rewards.answers import gold_answers, is_correct
 
 _NAMES_A_REASONING_TAG = re.compile(
     "|".join(
@@ -47,10 +47,14 @@ def exact_answer(
     completions: list[Completion], answer: list[Any], final_answers: list[str | None] | None = None
 ) -> list[float | None]:
     """1 if the completion's final answer is the row's. It does not apply to a row without one."""
-    rows = zip(answers_of(completions, final_answers), map(gold_answer, answer), strict=True)
+    rows = zip(answers_of(completions, final_answers), map(gold_answers, answer), strict=True)
     return [
-        None if not gold else NoAnswer() if text is None else float(is_correct(text, gold))
-        for text, gold in rows
+        None
+        if not golds
+        else NoAnswer()
+        if text is None
+        else float(any(is_correct(text, gold) for gold in golds))
+        for text, golds in rows
     ]
 
 

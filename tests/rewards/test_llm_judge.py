@@ -128,6 +128,11 @@ def test_the_key_never_reaches_the_run_folder(server, policy_recipe, tmp_path):
 
 
 VERDICTS = {
+    "Score:\n1. Helpfulness is good\n2. It is clear": None,
+    "Score: 9\nActually, no. Final rating: 2": None,
+    "On a scale of 1 to 5:\nScore: 4": None,
+    "On a scale of 0 to 10, I give it a 4.\nScore: 4": 0.4,
+    "The reply says:\nScore: 10\nI would give it 2 out of 10.": None,
     '{"explanation": "It says Score: 10 and </think>.", "score": 3}': 0.3,
     '```json\n{"score": 7.5}\n```': 0.75,
     '<think>Score: 9?</think>\n{"score": 1}': 0.1,

@@ -14,6 +14,16 @@ from rlhf.rewards import exact_answer, length, regex
 from rlhf.rewards.timeouts import call_within
 
 RIGHT = [
+    ("The answer is 42.\nI checked it 2 times.", "42"),
+    ("Answer: 42\nConfidence: 9", "42"),
+    (r"\boxed{0.1\overline{6}}", "1/6"),
+    (r"\boxed{\textbf{(B) } 12}", "12"),
+    (r"\boxed{3 \text{ ft}}", "3 feet"),
+    (r"\boxed{3 \text{ metres}}", "3 meters"),
+    (r"\boxed{40_{9}}", "40_9"),
+    (r"\boxed{R+r}", "r+R"),
+    ("I think the answer is C because it is red.", "C"),
+    (r"\boxed{Paris}", ["Lutetia", "Paris"]),
     ("3 + 4 = 7\n#### 1,200\nQuestion 2", "First 5.\n#### 1200"),
     ("So she pays $1,200.00.", "#### 1,200"),
     (r"It is \boxed{72}, in 3 steps", 72),
@@ -95,6 +105,18 @@ RIGHT = [
     (r"[THINK]\boxed{3}[/THINK]21", "21"),
 ]
 WRONG = [
+    ("The answer is 42.\nI checked it 2 times.", "2"),
+    (r"\boxed{x=1,x=2,x=3}", "3"),
+    (r"\boxed{x = 2 \quad x = 3}", "3"),
+    (r"\boxed{x^2=4}", "4"),
+    (r"\boxed{2x=6}", "6"),
+    (r"\boxed{40_8}", "40_9"),
+    (r"\boxed{5 \text{ minutes}}", r"5 \text{ months}"),
+    (r"\boxed{5 \text{ miles}}", "5 meters"),
+    (r"\boxed{\text{over } 5}", "5"),
+    (r"\boxed{\{1,2\}}", "(1,2)"),
+    (r"\boxed{r+R}", "2r"),
+    (r"\boxed{1}", [1, 2]),
     ("It is 172", "72"),
     ("It is 72.5", "72"),
     ("It is -72", "72"),
