@@ -40,15 +40,15 @@ FAULTS = [
     ),
     (
         "The KL's arguments are swapped",
-        "control/actor_critic.py",
+        "control/policy.py",
         'kl_to_old == "new-old"',
         'kl_to_old != "new-old"',
     ),
-    ("A time limit is terminal", "control/actor_critic.py", "ends & ~terminated", "ends & ~ended"),
+    ("A time limit is terminal", "control/policy.py", "ends & ~terminated", "ends & ~ended"),
     ("A reset counts as a transition", "control/environments.py", "else ~ended", "else acted"),
     ("Target noise is shared by the batch", "control/off_policy.py", "randn(actions.shape,", "randn(1,"),
     ("The target takes the higher critic", "control/off_policy.py", "actions).amin(", "actions).amax("),
-    ("The tanh correction is dropped", "control/heads.py", " - _log_tanh_slope(draws).sum(dim=-1)", ""),
+    ("The tanh correction is dropped", "control/actions.py", " - _log_tanh_slope(samples).sum(dim=-1)", ""),
     ("The compatible critic uses a, not a − μ", "control/compatible.py", " - mu.detach()", ""),
 ]
 

@@ -134,7 +134,7 @@ class Transfers(TorchFunctionMode):
 
 @contextmanager
 def fake_gpu(monkeypatch):
-    """Gives the `Operations`. Only this package sees the card, since other libraries would call its driver."""
+    """Gives the `Operations`. Only this package sees the card: other libraries would call its driver."""
     from triton.runtime.interpreter import GridExecutor
 
     def ours(answer, real):
