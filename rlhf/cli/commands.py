@@ -187,7 +187,7 @@ def run_report(runs: list[str], output: str | None) -> None:
 
 
 def run_push(run: str, repository: str, public: bool) -> None:
-    from rlhf.experiments.evaluation import recipe_of
+    from rlhf.experiments.lineage import recipe_of
     from rlhf.runs.folder import CARD
     from rlhf.runs.model_card import remove_argument_values
     from rlhf.runs.push import push_model

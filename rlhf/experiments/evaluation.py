@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,13 +11,11 @@ from rlhf import pipeline
 from rlhf.data.rows import Prompt, PromptRow, as_messages
 from rlhf.data.splits import (
     Splits,
-    read_decided_pairs,
-    read_examples,
     read_held_out_prompts,
     read_pairs,
-    read_prompts,
 )
 from rlhf.errors import UserError
+from rlhf.experiments.lineage import lineage, original_splits, recipe_of, run_at
 from rlhf.experiments.statistics import interval, summarise
 from rlhf.hub import pin_revisions
 from rlhf.recipe.data import DataSettings, PromptDataSettings
@@ -26,27 +23,19 @@ from rlhf.recipe.loading import load_recipe, plain
 from rlhf.recipe.overrides import dotted, set_key
 from rlhf.recipe.paths import adapter_base, anchor_paths, check_model_exists, shareable
 from rlhf.recipe.run_date import run_date
-from rlhf.recipe.schema import EvalRecipe, LanguageRecipe, Recipe, RewardRecipe
-from rlhf.recipe.stages import plan_stages
+from rlhf.recipe.schema import EvalRecipe, Recipe, RewardRecipe
 from rlhf.recipe.validation import checked
 from rlhf.reports.pages import run_page
 from rlhf.reports.tables import caveats
 from rlhf.rewards.functions import reward_functions
 from rlhf.runs.disk import to_json, write_text
 from rlhf.runs.folder import Run
-from rlhf.runs.identity import file_identity
 from rlhf.terminal import note, silenced
 
 if TYPE_CHECKING:
     from rlhf.experiments.generation import Evaluation
 
 ROWS_OF_A_GIVEN_FILE = 2000
-_READERS: dict[str, Any] = {
-    "policy": read_prompts,
-    "sft": read_examples,
-    "dpo": read_decided_pairs,
-    "reward": read_pairs,
-}
 
 
 def evaluate(
@@ -59,6 +48,8 @@ def evaluate(
     rows = {"data.eval": str(data), "data.eval_split": None, "data.max_eval_rows": ROWS_OF_A_GIVEN_FILE}
     changes = {**(rows if data else {}), **(overrides or {}), **keys}
     run = find_run(Path(source))
+    if run and not run.finished:
+        note(f"{run.path} is being extended, so this is its model of step {run.summary['steps']:,}.")
     if run and run.identity["task"] == "control":
         return _evaluate_control(run, changes)
     with run_date(run.date if run else None):
@@ -68,25 +59,11 @@ def evaluate(
 
 
 def find_run(path: Path) -> Run | None:
-    """The finished run at `path`, or the one whose model that is. None for any other model."""
-    if (run := _run_at(path)) and not run.finished:
+    """The run at `path`, or the one whose model that is, if it has ever finished. None for other models."""
+    run = run_at(path)
+    if run and not (run.path / "summary.json").exists():
         raise UserError(f"{run.path} has not finished. The command that started it resumes it.")
     return run
-
-
-def _run_at(path: Path) -> Run | None:
-    folders = [path, path.parent] if path.name in ("model", "adapter") else [path]
-    return next((run for run in map(Run, folders) if run.exists), None)
-
-
-def recipe_of(run: Run) -> Recipe:
-    """With each `stage:NAME` as its folder. A stage's names are those of the run that holds it."""
-    path = run.path.resolve()
-    if path.parent.name == "stages" and (whole := Run(path.parents[1])).exists:
-        for stage in plan_stages(load_recipe(whole.path / "recipe.yaml", output=whole.path)):
-            if Path(str(stage.output)) == path:
-                return stage
-    return plan_stages(load_recipe(run.path / "recipe.yaml", output=run.path))[-1]
 
 
 def eval_recipe(source: str | os.PathLike[str], changes: Mapping[str, Any]) -> EvalRecipe:
@@ -130,7 +107,7 @@ def _evaluate_language_model(
     if data.train is None and data.eval is None:
         raise UserError(f"{source} is a model and not a run, so give it prompts with --data=FILE.")
     history = History(is_complete=run is not None)
-    for ancestor in _lineage(wanted.model, wanted.against):
+    for ancestor in lineage(wanted.model, wanted.against):
         history.add(ancestor, data)
     if run and run.identity["task"] == "sft" and history.is_complete and "data.held_out" not in changes:
         # SFT holds a dialogue out by its first prompt, and this reads its last. So all rows are candidates.
@@ -143,10 +120,10 @@ def _evaluate_language_model(
     result = {"prompts": len(evaluation.prompts), "samples": wanted.samples, **kind}
     result |= summarise(*evaluation.measure(), wanted.passing)
     keys = wanted.model_dump(mode="json", exclude_defaults=True, exclude={"model", "against"})
-    result["keys"] = dotted(shareable(keys))
+    result["keys"] = dotted(shareable(keys, keep_numbers=False))
     if "against" in changes:
         return result | {"against": shareable(wanted.against)}
-    if run:
+    if run and run.finished:
         _keep(run, result)
     return result
 
@@ -163,14 +140,16 @@ def _keep(run: Run, result: dict[str, Any]) -> None:
 
 def _evaluate_reward_model(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
     """The figures of its card. The seed rebuilds the starting model."""
+    if "samples" in changes:
+        raise UserError(f"{run.path} is a reward run, which samples nothing and takes no --samples.")
     _pin_revisions(run.path)
     start = load_recipe(recipe_of(run), changes | {"processes": None})
     tuned = load_recipe(start, {"model": str(run.model), "lora": None, "chat.template": None})
     assert isinstance(start, RewardRecipe) and isinstance(tuned, RewardRecipe)
-    lineage = [
-        each for each in _lineage(str(run.model)) if not each.exists or each.identity["task"] == "reward"
+    ancestors = [
+        each for each in lineage(str(run.model)) if not each.exists or each.identity["task"] == "reward"
     ]
-    trained, *earlier = (_original_splits(each, start.data) for each in lineage)
+    trained, *earlier = (original_splits(each, start.data) for each in ancestors)
     if trained:
         others = [row for splits in earlier if splits for row in splits.train + splits.validation]
         alike = [row for row in others if isinstance(row, type(trained.train[0]))]
@@ -230,7 +209,7 @@ class History:
             self.is_complete = False
             return
         keys = run.identity
-        if splits := _original_splits(run, given):
+        if splits := original_splits(run, given):
             self.trained += (
                 PromptRow(row.prompt, row.where, template_kwargs=row.template_kwargs) for row in splits.train
             )
@@ -253,42 +232,10 @@ class History:
         return (independent, kind) if independent else (rows, kind | {"picked_the_model": True})
 
 
-def _lineage(*models: str | None) -> Iterator[Run]:
-    """The runs that made these models, and those that they started from, which may have been deleted."""
-    waiting, found = [_run_at(Path(model)) for model in models if model], set()
-    while waiting:
-        if (run := waiting.pop()) and run.path.resolve() not in found:
-            found.add(run.path.resolve())
-            if run.exists and run.identity["task"] == "control":
-                raise UserError(f"{run.path} is a control run, and holds no language model.")
-            yield run
-            with suppress(UserError):  # Its recipe cannot be read, which makes its history incomplete too.
-                recipe = recipe_of(run)
-                assert isinstance(recipe, LanguageRecipe)
-                waiting += [
-                    _run_at(Path(recipe.model)),
-                    Run(Path(recipe.start_from)) if recipe.start_from else None,
-                ]
-
-
 def _pin_revisions(source: str | os.PathLike[str]) -> None:
     """Load what the run loaded from the Hub. Its pins take precedence over those of earlier runs."""
-    runs = list(_lineage(str(source)))
+    runs = list(lineage(str(source)))
     pin_revisions({name: commit for run in reversed(runs) for name, commit in run.revisions.items()})
-
-
-def _original_splits(run: Run, given: DataSettings) -> Splits[Any] | None:
-    """As the run split its training file. None if that file has gone or changed."""
-    with silenced(), suppress(UserError):
-        recipe = recipe_of(run)
-        assert isinstance(recipe, LanguageRecipe)
-        data = recipe.data
-        if data.eval or data.eval_split:  # Then all of the file was trained on, and the other may have gone.
-            data = data.model_copy(update={"eval": None, "eval_split": None, "held_out": 0})
-        for name in filter(None, dict.fromkeys([data.train, given.train, given.eval])):
-            if file_identity(name) == run.identity["data"]["train"]:
-                return _READERS[recipe.task](data.model_copy(update={"train": name}))
-    return None
 
 
 def _logged_prompts(run: Run, split: str) -> tuple[set[str], int]:

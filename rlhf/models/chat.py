@@ -165,7 +165,8 @@ class Renderer:
         """What follows a completion's reasoning: all of it if there is none, None if that is unfinished."""
         style = self._reasoning
         prompt_end = self.decode(prompt_ids[-len(style.opening) - 8 :])
-        found = final_answer(style.opening + text if style.is_opened_by(prompt_end) else text, style)
+        text = style.opening + text if style.is_opened_by(prompt_end) else text
+        found = final_answer(text, style, may_be_open=False)
         return found and found.removesuffix(self._ends[0].before if self._ends else "")
 
     def pieces(self, prompt_ids: Ids, completion_ids: Ids) -> list[str]:
@@ -220,9 +221,7 @@ class Renderer:
         content, given = turn.setdefault("content", ""), turn.get("reasoning_content", "")
         for style in dict.fromkeys([self._reasoning, THINK]) if turn["role"] == "assistant" else ():
             # A model whose generation prompt opens the reasoning writes only the closing tag.
-            found = style.split(
-                content, self._template_reasons and not given and style.opening not in content
-            )
+            found = style.split(content, self._template_reasons and not given and style.is_closed_in(content))
             if found is None or not found.closing:
                 continue
             turn["content"] = found.answer

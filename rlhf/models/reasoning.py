@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Under a few templates the model writes this itself, before its reasoning.
+_TURN_HEADER = re.compile(r"<\|\w+\|?>(?:model|assistant)\s*")
+
 
 class Split(NamedTuple):
     """A text that starts with reasoning. Its four parts join to the text, apart from leading white space."""
@@ -50,8 +53,21 @@ class ReasoningFormat:
                 rest = stripped[: -len(tag)]
         return prompt[len(rest) :]
 
-    def opens_in(self, text: str) -> bool:
-        return self.opening in text and bool(re.search(rf"^[ \t]*{re.escape(self.opening)}", text, re.M))
+    def is_closed_in(self, text: str) -> bool:
+        """Whether it ends reasoning that it did not open. A tag within a sentence is only mentioned."""
+        before, closing, after = text.partition(self.closing)
+        is_mention = before.endswith(tuple(" `'\"“(")) and re.match(r" *[^\s<\\]", after)
+        return bool(closing) and self.opening not in before and not is_mention
+
+    def without_blocks(self, text: str) -> str | None:
+        """None if one is unfinished."""
+        kept, opening = "", re.compile(rf"^[ \t]*{re.escape(self.opening)}", re.MULTILINE)
+        while found := opening.search(text):
+            _, closing, after = text[found.end() :].partition(self.closing)
+            if not closing:
+                return None
+            kept, text = (kept + text[: found.start()]).lstrip(), after.lstrip()
+        return text if _TURN_HEADER.fullmatch(kept) else kept + text
 
     def is_opened_by(self, prompt: str) -> bool:
         return self.prefill(prompt).rstrip() == self.opening
@@ -89,17 +105,17 @@ KNOWN_FORMATS = [
 ]
 
 
-def final_answer(text: str, style: ReasoningFormat = THINK) -> str | None:
-    """The text after the reasoning: all of a text that has none, and None if the reasoning is unfinished.
+def final_answer(text: str, style: ReasoningFormat = THINK, may_be_open: bool = True) -> str | None:
+    """The text outside the reasoning: all of a text that has none, and None if the reasoning is unfinished.
 
-    The prompt may hold the opening tag. One in the middle of a line is only mentioned, and opens nothing.
+    With `may_be_open`, an unseen prompt may hold the opening tag. One in the middle of a line opens nothing.
     """
     for known in dict.fromkeys([style, *KNOWN_FORMATS]):
-        before, closing, after = text.rpartition(known.closing)
-        if closing and (known.opening not in before or known.opens_in(before)):
-            text = after.lstrip()
-        if known.opens_in(text):
+        if may_be_open and known.is_closed_in(text):
+            text = known.opening + text
+        if (rest := known.without_blocks(text)) is None:
             return None
+        text = rest
     if style.answer_header and (stripped := text.lstrip()).startswith(style.answer_header):
         return stripped[len(style.answer_header) :]
     return text

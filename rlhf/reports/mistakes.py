@@ -8,6 +8,7 @@ from typing import Any
 from rlhf.data.rows import Pair, fingerprint
 from rlhf.data.splits import read_pairs
 from rlhf.errors import UserError
+from rlhf.experiments.lineage import recipe_of
 from rlhf.recipe.schema import RewardRecipe
 from rlhf.runs.folder import Run
 from rlhf.terminal import silenced
@@ -38,8 +39,6 @@ def _from_page(run: Run) -> Texts:
 
 
 def _from_data(run: Run, wanted: set[str]) -> Texts:
-    from rlhf.experiments.evaluation import recipe_of  # It builds on the pages.
-
     recipe, texts = recipe_of(run), {}
     assert isinstance(recipe, RewardRecipe)
     for row in read_pairs(recipe.data).eval:

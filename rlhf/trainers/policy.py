@@ -158,6 +158,8 @@ class PolicyTrainer(LanguageTrainer):
                 for sample, score in zip(samples, self._judge(episodes), strict=True):
                     sample["judge"] = score.total
             self.samples += gather(samples)
+        if self._judge and all(sample["judge"] is None for sample in self.samples):
+            note("The judge scored none of the completions, so it has no figure and picks no model.")
         tested = {"rows": len(rows), "held_out": self.held_out, "overlap": min(self.overlap, len(rows))}
         return summarise_samples(self.samples) | tested
 

@@ -115,7 +115,7 @@ class RewardTrainer(LanguageTrainer):
         metrics = {
             "loss": float(self.loss(scores, rows).mean()),
             **self.loss.metrics(scores, rows),
-            self.loss.unit: len(rows),
+            self.loss.unit: len(set(map(id, rows))),  # A batch repeats the rows of a smaller file.
             "tokens": sum(len(ids) for row in texts for ids in row),
             "grad_norm": grad_norm,
         }

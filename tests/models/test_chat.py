@@ -129,3 +129,24 @@ def test_a_continuation_keeps_its_leading_space():
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     renderer = Renderer(PreTrainedTokenizerFast(tokenizer_object=core), ChatSettings())
     assert renderer.decode_completion([0], [1]) == " was"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "You fool. </think> Good day.",
+        "You fool.\n</think>\nGood day.",
+        "You fool.\n<think>a</think>Good day.",
+    ],
+)
+def test_a_policy_cannot_hide_text_from_its_rewards_behind_a_closing_tag(text):
+    renderer = Renderer(make_tokenizer(TEMPLATE), ChatSettings())
+    assert renderer.answer(renderer.prompt("Hi", 99).ids[0], text).startswith("You fool.")
+
+
+def test_a_reward_model_sees_all_of_an_answer_that_mentions_a_closing_tag():
+    renderer = Renderer(make_tokenizer(TEMPLATE), ChatSettings(), scoring=True)
+    mention, closing = renderer.completions(
+        "Hi", ["End with </think> always.", "Hm.\n</think>\nYes."], 99
+    ).ids
+    assert "End with </think> always." in renderer.decode(mention) and "Hm." not in renderer.decode(closing)
