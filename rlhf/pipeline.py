@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlhf.core.presets import CustomSettings
+from rlhf.data.conversions import Conversion, recording
 from rlhf.data.splits import read_decided_pairs, read_examples, read_pairs, read_prompts
 from rlhf.errors import UserError
 from rlhf.hub import pin_revisions
@@ -148,7 +149,9 @@ class Stage:
         self.run = _run_of(recipe)
         self.source = Run(Path(recipe.start_from)) if recipe.start_from else None
         self.date = self.run.date or datetime.date.today()
-        self.prepared = prepare(recipe, made_here)
+        self._conversions: set[Conversion] = set()
+        with recording(self._conversions):
+            self.prepared = prepare(recipe, made_here)
         self._callables = user_callables(written)
 
     @cached_property
@@ -241,15 +244,21 @@ class Stage:
     def _resumed_trainer(self, checkpoint: "Checkpoint") -> tuple["Trainer", dict[str, Any]]:
         """With the run's notes."""
         from rlhf.parallel.collectives import wait_for_all
-        from rlhf.runs.migrations import announce_changes
         from rlhf.runs.resume import resume
 
-        with run_date(self.date):
+        with run_date(self.date), recording(self._conversions):
             trainer = self.prepared.build()
-        notes = resume(trainer, checkpoint)
-        note(f"Resuming from the checkpoint of step {checkpoint.step:,}.")
-        announce_changes(trainer, checkpoint)
         changed, manifest = all_changes(self.run.identity, self.identity), checkpoint.manifest()
+        if manifest and manifest.format_version == 1 and isinstance(self.recipe, LanguageRecipe):
+            from rlhf.runs.upgrade import resume_format_1
+
+            planned = None if self.recipe.steps or LENGTH_KEYS & set(changed) else manifest.steps
+            notes = resume_format_1(
+                trainer, self.run, checkpoint, self._conversions, planned, not self.source
+            )
+        else:
+            notes = resume(trainer, checkpoint)
+        note(f"Resuming from the checkpoint of step {checkpoint.step:,}.")
         if manifest and LENGTH_KEYS & set(changed):
             note(f"Extending from {manifest.steps:,} to {trainer.steps:,} steps, on the new schedule.")
         if accepted := [key for key in changed if key not in LENGTH_KEYS]:

@@ -1,7 +1,8 @@
 """The optimizer: fp32 masters, loss scaling, clipping, AdamW and its schedule, and the best weights."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -299,6 +300,16 @@ class BestWeights:
         if self.has_copy:
             self.optimizer.restore(self._copy)
             self._copy, self.has_copy = {}, False
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Meanwhile the model holds the copy's weights."""
+        present = self.optimizer.snapshot()
+        self.optimizer.restore(self._copy)
+        try:
+            yield
+        finally:
+            self.optimizer.restore(present)
 
     def reopen(self) -> None:
         """Before more training, as when a finished run is extended."""

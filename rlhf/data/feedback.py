@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from rlhf.data.cells import is_blank, parsed
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.prompts import alternating
 from rlhf.data.record import PROMPT_COLUMNS, Record
 from rlhf.data.rows import Completion
@@ -90,9 +91,12 @@ def turn_lists(record: Record) -> list[list[str | None]] | None:
             return None
         lists.append(texts)
     if len(set(map(len, lists))) > 1:
+        if not record.strict:
+            return None
         raise record.fault(
             f"`{name}`, `{sides[0]}` and `{sides[1]}` are lists of turns, but differ in length"
         )
+    converted(Conversion.PRINTED_MESSAGES)
     record.mark_read(str(name), *sides)
     return lists
 
@@ -223,7 +227,7 @@ def is_liked(record: Record, min_rating: float | None) -> bool | None:
         word = _word(record.cells[name])
         if word in _CLEAR_THUMBS or name in record.columns or (name != "label" and word in _POSSIBLE_THUMBS):
             verdicts.append(thumb_or_rating(record, name))
-        elif word in _POSSIBLE_THUMBS:
+        elif record.strict and word in _POSSIBLE_THUMBS:
             raise record.fault(
                 f"`label` is {record[name]!r}, which might be a thumb or a class. Set data.columns to "
                 "{label: label} to train only on the thumbs up, or to {label: null} to train on every row"
@@ -233,8 +237,10 @@ def is_liked(record: Record, min_rating: float | None) -> bool | None:
             raise record.lacks("rating", ". data.min_rating needs that column")
         rating = thumb_or_rating(record, "rating")
         verdicts.append(rating is not None and rating >= min_rating)
-    elif record.filled("rating") and any(
-        character.isdigit() for character in str(record.cells["rating"])[:2]
+    elif (
+        record.strict
+        and record.filled("rating")
+        and any(character.isdigit() for character in str(record.cells["rating"])[:2])
     ):
         raise record.fault(
             "the completions have a `rating`. Set data.min_rating to the lowest rating to train on, or "

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rlhf.data.cells import MAX_ROW_CHARACTERS, Records, check_size, parsed, plain_name
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.tables import OPENING_ROWS, is_table, read_csv
 from rlhf.errors import UserError
 
@@ -24,8 +25,12 @@ def text_format(path: Path) -> str | None:
     return suffix if suffix in SUFFIXES else None
 
 
-def read_text_file(path: Path, encoding: str, known: Collection[str]) -> Records:
-    """`known` holds the column names that have a meaning, which tell headings and rows from other text."""
+def read_text_file(path: Path, encoding: str, known: Collection[str], strict: bool = True) -> Records:
+    """`known` holds the column names that have a meaning, which tell headings and rows from other text.
+
+    Without `strict`, a JSON key that is repeated takes its last value.
+    """
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats if strict else None)
     opener: Callable[..., Any] = gzip.open if path.name.lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
@@ -33,9 +38,9 @@ def read_text_file(path: Path, encoding: str, known: Collection[str]) -> Records
                 raise UnicodeError
             file.seek(0)
             if text_format(path) in (".json", ".jsonl"):
-                yield from _json(file, path, known)
+                yield from _json(file, path, known, decoder)
             elif text_format(path) == ".txt":
-                yield from _text(_lines(file, path), path, known)
+                yield from _text(_lines(file, path), path, known, decoder)
             else:
                 yield from read_csv(_lines(file, path), path, known)
     except UnicodeError:
@@ -54,24 +59,25 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # Files that were joined each bring a byte-order mark.
 
 
-def _json(file: TextIO, path: Path, known: Collection[str]) -> Records:
+def _json(file: TextIO, path: Path, known: Collection[str], decoder: json.JSONDecoder) -> Records:
     """The suffix does not tell JSON Lines from one document: `datasets` writes the former into .json."""
     opening = filter(None, map(str.strip, iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")))
     first, second = next(opening, ""), next(opening, "")
     file.seek(0)
     is_lines = text_format(path) == ".jsonl" or (first.endswith("}") and second.startswith("{"))
     if is_lines and first != "{" and not first.startswith("["):
-        return _json_lines(_lines(file, path), path)
-    return _document("".join(islice(iter(lambda: file.read(_BLOCK), ""), _DOCUMENT_BLOCKS + 1)), path, known)
+        return _json_lines(_lines(file, path), str(path), decoder)
+    text = "".join(islice(iter(lambda: file.read(_BLOCK), ""), _DOCUMENT_BLOCKS + 1))
+    return _document(text, str(path), known, decoder)
 
 
-def _json_values(text: str, path: Path, line: int) -> Records:
+def _json_values(text: str, path: str, line: int, decoder: json.JSONDecoder) -> Records:
     """Each value in `text`, which starts at this `line` of the file."""
     first_line, start, end = line, 0, 0
     try:
         while found := _NOT_SPACE.search(text, end):
             line, start = line + text.count("\n", start, found.start()), found.start()
-            value, end = _DECODER.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
             yield f"{path}, line {line}", value
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
@@ -90,20 +96,17 @@ def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def _json_lines(lines: Iterator[str], path: Path) -> Records:
+def _json_lines(lines: Iterator[str], path: str, decoder: json.JSONDecoder) -> Records:
     for number, line in enumerate(lines, start=1):
-        yield from _json_values(line.rstrip(), path, number)
+        yield from _json_values(line.rstrip(), path, number, decoder)
 
 
-def _document(text: str, path: Path, known: Collection[str]) -> Records:
+def _document(text: str, path: str, known: Collection[str], decoder: json.JSONDecoder) -> Records:
     """An array of rows, an object that wraps one, or rows that follow each other."""
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise UserError(f"{path} is JSON of over {MAX_DOCUMENT_CHARACTERS:,} characters. Use JSON Lines.")
     items = 0
-    for where, value in _json_values(text, path, 1):
+    for where, value in _json_values(text, path, 1, decoder):
         if not isinstance(rows := _unwrapped(value, where, known), list):
             yield where, rows
             continue
@@ -136,16 +139,20 @@ def _unwrapped(value: Any, where: str, known: Collection[str]) -> Any:
     return inner[lists[0]] if lists else value
 
 
-def _text(lines: Iterator[str], path: Path, known: Collection[str]) -> Records:
+def _text(lines: Iterator[str], path: Path, known: Collection[str], decoder: json.JSONDecoder) -> Records:
     """One prompt on each line, unless this is a table or JSON Lines under another suffix."""
     opening = list(islice(lines, OPENING_ROWS))
     lines = chain(opening, lines)
     first = parsed(next((line for line in opening if line.strip()), ""), str(path))
     if isinstance(first, dict) and any(plain_name(key) in known for key in first):
-        yield from _json_lines(lines, path)
+        converted(Conversion.TEXT_TABLE)
+        yield from _json_lines(lines, str(path), decoder)
     elif is_table(opening, known):
+        converted(Conversion.TEXT_TABLE)
         yield from read_csv(lines, path, known)
     else:
         for number, line in enumerate(lines, start=1):
-            if line.strip():
-                yield f"{path}, line {number}", {"prompt": line.rstrip()}
+            if prompt := line.rstrip():
+                if prompt != line.rstrip("\n"):
+                    converted(Conversion.TRAILING_SPACE)
+                yield f"{path}, line {number}", {"prompt": prompt}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from rlhf.data.cells import parsed
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.feedback import VOTES_ADVICE, Judgement, find_judgement, turn_lists
 from rlhf.data.prompts import (
     completed,
@@ -12,7 +13,7 @@ from rlhf.data.prompts import (
     parse_transcript,
     with_context,
 )
-from rlhf.data.record import COMPLETION_COLUMNS, DIALOGUE_COLUMNS, Record
+from rlhf.data.record import COMPLETION_COLUMNS, DIALOGUE_COLUMNS, PROMPT_COLUMNS, Record
 from rlhf.data.rows import Completion, CompletionRow, Message, Prompt, PromptRow, as_messages, text_of
 
 
@@ -82,10 +83,11 @@ def _with_given(dialogue: list[Message], given: Prompt | None, record: Record, t
     said, first = ("".join(text_of(text).split()) for text in (given, dialogue))
     asked = next(("".join(turn["content"].split()) for turn in dialogue if turn["role"] == "user"), "")
     if said not in first and asked not in said:
-        raise record.fault(
-            "the prompt's text is not in the dialogue beside it. Set data.columns to {context: prompt} to "
-            "add it, or to {prompt: null} to leave it out"
-        )
+        with record.optional(str(record.first_of(*PROMPT_COLUMNS))):
+            raise record.fault(
+                "the prompt's text is not in the dialogue beside it. Set data.columns to {context: prompt} "
+                "to add it, or to {prompt: null} to leave it out"
+            )
     return opening
 
 
@@ -148,6 +150,7 @@ def _dialogue(record: Record) -> tuple[list[Message], int | None]:
         raise record.lacks("completion")
     completion = as_messages(record.text_or_messages(column), "assistant")
     if record.filled("reasoning_content") and "reasoning_content" not in completion[0]:
+        converted(Conversion.REASONING)
         completion[0]["reasoning_content"] = text_of(record.text_or_messages("reasoning_content"))
     if completion[0]["role"] != "assistant" and completion[-1]["role"] == "assistant":  # A whole dialogue.
         return as_messages(completed(_with_given(completion, given, record, len(completion)), record)), None

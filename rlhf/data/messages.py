@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from rlhf.data.cells import is_blank, parsed, plain_name
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.rows import Message
 from rlhf.errors import UserError
 from rlhf.recipe.data import plain_vote
@@ -18,6 +19,7 @@ _ROLE_NAMES = {
     _CALL: (_CALL, "tool_call"),
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+_SHAREGPT_ROLES = ("human", "gpt", "bot")
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
@@ -33,8 +35,9 @@ _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 class MessageReader:
     """Converts the messages of one row, and keeps what they say beside their text."""
 
-    def __init__(self, where: str) -> None:
-        self.where = where
+    def __init__(self, where: str, strict: bool = True) -> None:
+        """Without `strict`, an unknown role is left to the template, and odd weights and media go unused."""
+        self.where, self._strict = where, strict
         self.tools: Any = None
         """A tool list that a message carried."""
         self.unused: set[str] = set()
@@ -44,7 +47,10 @@ class MessageReader:
 
     def is_target(self, message: Message) -> bool:
         """Whether SFT trains on it: an assistant turn that was not given a weight of 0."""
-        return message["role"] == "assistant" and id(message) not in self._skipped
+        if id(message) in self._skipped:
+            converted(Conversion.ZERO_WEIGHT)
+            return False
+        return message["role"] == "assistant"
 
     def messages(self, turns: list[dict[str, Any]], column: str) -> list[Message]:
         self._column = column
@@ -61,15 +67,17 @@ class MessageReader:
         given = _first(turn, *_ROLE_KEYS)
         if not isinstance(given, str):
             raise self._fault("each message in COLUMN must have a role, and text as its content")
-        if (role := _ROLES.get(plain_name(given))) is None:
+        if (role := _ROLES.get(plain_name(given), None if self._strict else given)) is None:
             raise self._fault(
                 f"COLUMN has the role {given[:40]!r}, which has no known meaning. "
                 "Rename it to system, user, assistant or tool"
             )
+        if role != given and not ("from" in turn and given in _SHAREGPT_ROLES):
+            converted(Conversion.ROLES)
         if len(turn) == 2 and role != _CALL and isinstance(turn.get("content"), str):
             found.append({"role": role, "content": turn["content"]})
             return
-        if any(turn.get(key) for key in _MEDIA_KEYS):
+        if self._strict and any(turn.get(key) for key in _MEDIA_KEYS):
             raise self._fault("COLUMN has a part that is not text, and only text can be trained on")
         self.unused.update(f"{self._column}.{key}" for key in turn.keys() - _KEYS if not is_blank(turn[key]))
         self.tools = _first(turn, *TOOL_KEYS) or self.tools
@@ -87,7 +95,9 @@ class MessageReader:
             if plain_vote(weight) in ("0", "false"):
                 self._skipped[id(message)] = message
             elif plain_vote(weight) not in ("1", "true"):
-                raise self._fault(f"a turn in COLUMN has the weight {weight!r}, which must be 0 or 1")
+                if self._strict:
+                    raise self._fault(f"a turn in COLUMN has the weight {weight!r}, which must be 0 or 1")
+                self.unused.add(f"{self._column}.weight")
 
     def _message(self, turn: dict[str, Any], role: str) -> tuple[list[Message], Message | None]:
         """The tool results that the turn holds as parts, and the turn itself if it holds anything else."""
@@ -113,6 +123,8 @@ class MessageReader:
 
         message: Message = {"role": "assistant" if role == _CALL else role, "content": "".join(parts["text"])}
         if reasoning := "\n\n".join(dict.fromkeys(filter(None, parts["reasoning"]))):
+            if reasoning != turn.get("reasoning_content"):
+                converted(Conversion.REASONING)
             message["reasoning_content"] = reasoning
         if parts["call"]:
             # Some exports give each call both as a part and under `tool_calls`.
@@ -120,6 +132,8 @@ class MessageReader:
             functions = [call["function"] for call in parts["call"]]
             is_doubled = calls and len(self._calls(calls)) == half and functions[:half] == functions[half:]
             message["tool_calls"] = parts["call"][:half] if is_doubled else parts["call"]
+            if message["tool_calls"] != turn.get("tool_calls"):
+                converted(Conversion.TOOL_CALLS)
         if len(message) > 2 and message["role"] != "assistant":
             raise self._fault(
                 f"a {role} turn in COLUMN has reasoning or tool calls, as only an assistant's can"

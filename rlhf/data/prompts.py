@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from rlhf.data.cells import parsed
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.record import KNOWN_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, Record
 from rlhf.data.rows import Message, Prompt, as_messages
 
@@ -13,6 +14,7 @@ AMBIGUOUS_COLUMNS = (
     *("question", "instruction", "instructions", "input", "query", "contexts", "passages"),
     *("document", "documents", "article", "paragraph", "story", "background", "choices", "options"),
 )
+_BESIDE_PROMPT = frozenset(["history", *SYSTEM_COLUMNS, *AMBIGUOUS_COLUMNS])
 # Two words, or a script that has no spaces.
 _WORDS = re.compile(r"\S +\S|[^\x00-\x7f]{4}")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
@@ -32,7 +34,7 @@ def given_prompt(record: Record) -> Prompt | None:
 
 def optional_prompt(record: Record, given: Prompt | None) -> Prompt:
     """A row may have no prompt, but one under an unknown name must not be lost."""
-    if given is None and "prompt" not in record.columns:
+    if given is None and record.strict and "prompt" not in record.columns:
         for name in record.unused_columns():
             cell = record.cells.get(name)
             is_text = isinstance(cell, list | dict) or (isinstance(cell, str) and _WORDS.search(cell))
@@ -47,24 +49,37 @@ def optional_prompt(record: Record, given: Prompt | None) -> Prompt:
 def completed(prompt: Prompt, record: Record) -> Prompt:
     """With a transcript as messages, and with the row's context, earlier turns and system turn."""
     prompt = with_context(prompt, record)
-    if record.filled("history") and (earlier := _history(record)):
-        prompt = earlier + as_messages(prompt)
+    if _BESIDE_PROMPT.isdisjoint(record.cells):
+        return prompt
+    if record.filled("history"):
+        with record.optional("history"):
+            if earlier := _history(record):
+                converted(Conversion.HISTORY)
+                prompt = earlier + as_messages(prompt)
     for name in record.filled(*SYSTEM_COLUMNS):
-        cell = record[name]
-        is_turn = isinstance(cell, dict) and "messages" not in cell
-        system = as_messages(
-            record.as_text_or_messages(cell | {"role": "system"} if is_turn else cell, name), "system"
-        )
-        if as_messages(prompt)[0]["role"] != "system":
-            prompt = system + as_messages(prompt)
-        elif not _holds(prompt, system[0]["content"]):
-            raise record.fault(
-                f"`{name}` differs from the row's other system turn. "
-                f"Set data.columns to {{{name}: null}} to ignore it"
-            )
-    for name in record.filled(*AMBIGUOUS_COLUMNS):
+        with record.optional(name):
+            prompt = _with_system(prompt, name, record)
+    for name in record.filled(*AMBIGUOUS_COLUMNS) if record.strict else ():
         if name in record.unused_columns():
             _check_left_out(name, prompt, record)
+    return prompt
+
+
+def _with_system(prompt: Prompt, name: str, record: Record) -> Prompt:
+    cell = record[name]
+    is_turn = isinstance(cell, dict) and "messages" not in cell
+    system = as_messages(
+        record.as_text_or_messages(cell | {"role": "system"} if is_turn else cell, name), "system"
+    )
+    if as_messages(prompt)[0]["role"] != "system":
+        if name != "system":
+            converted(Conversion.SYSTEM)
+        return system + as_messages(prompt)
+    if not _holds(prompt, system[0]["content"]):
+        raise record.fault(
+            f"`{name}` differs from the row's other system turn. "
+            f"Set data.columns to {{{name}: null}} to ignore it"
+        )
     return prompt
 
 
@@ -73,26 +88,31 @@ def with_context(prompt: Prompt, record: Record) -> Prompt:
     if isinstance(prompt, str) and is_transcript(prompt) and prompt.rstrip().endswith("\n\nAssistant:"):
         prompt = parse_transcript(prompt)[:-1]
     for name in record.filled(*CONTEXT_COLUMNS):
-        cell = record.cells[name]
-        if isinstance(cell, int | float):
-            continue
-        if not (isinstance(cell, str) or _are_strings(cell) or _are_messages(cell)):
-            raise record.fault(
-                f"`{name}` seems to belong to the prompt, but is neither text nor messages. Name the text in "
-                f"it, as in data.columns: {{context: {name}.text}}, or ignore it with {{{name}: null}}"
-            )
-        context = record.as_text_or_messages(
-            "\n\n".join(record[name]) if _are_strings(cell) else record[name], name
-        )
-        if not prompt:
-            prompt = context
-        elif not isinstance(context, str):
-            turns = as_messages(prompt)
-            is_repeated = turns[: len(context)] == context or context[-len(turns) :] == turns
-            prompt = max(turns, context, key=len) if is_repeated else context + turns
-        elif not _holds(prompt, context):
-            prompt = _appended(prompt, context)
+        with record.optional(name):
+            if (longer := _joined(prompt, name, record)) != prompt:
+                converted(Conversion.CONTEXT)
+                prompt = longer
     return prompt
+
+
+def _joined(prompt: Prompt, name: str, record: Record) -> Prompt:
+    if isinstance(cell := record.cells[name], int | float):
+        return prompt
+    if not (isinstance(cell, str) or _are_strings(cell) or _are_messages(cell)):
+        raise record.fault(
+            f"`{name}` seems to belong to the prompt, but is neither text nor messages. Name the text in "
+            f"it, as in data.columns: {{context: {name}.text}}, or ignore it with {{{name}: null}}"
+        )
+    context = record.as_text_or_messages(
+        "\n\n".join(record[name]) if _are_strings(cell) else record[name], name
+    )
+    if not prompt:
+        return context
+    if isinstance(context, str):
+        return prompt if _holds(prompt, context) else _appended(prompt, context)
+    turns = as_messages(prompt)
+    is_repeated = turns[: len(context)] == context or context[-len(turns) :] == turns
+    return max(turns, context, key=len) if is_repeated else context + turns
 
 
 def _appended(prompt: Prompt, text: str) -> Prompt:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, combinations, filterfalse
 from statistics import fmean
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.feedback import Tally, find_judgement, is_liked, rating_column, thumb_or_rating
 from rlhf.data.formats import (
     completion_row,
@@ -20,13 +21,11 @@ from rlhf.data.formats import (
     required_judgement,
 )
 from rlhf.data.record import COMPLETION_COLUMNS, DIALOGUE_COLUMNS, Record
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, text_of, written_text
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, Row, as_messages, text_of, written_text
 from rlhf.data.sources import TRAIN_SPLITS, read_records
 from rlhf.errors import UserError
 from rlhf.recipe.data import ReadingSettings
 from rlhf.terminal import counting, note
-
-Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
 
 COMPARED_COMPLETIONS = 8
 UNUSED_COLUMNS_SHOWN = 20
@@ -98,7 +97,7 @@ def records(
     # A row may lack an annotator's column, but one that no row has is a mistake.
     record, unseen = None, settings.votes.columns if settings.votes else []
     for where, cells in counting(read_records(source, settings, split, usual), "Reading"):
-        yield (record := Record(cells, where, settings.columns, settings.votes))
+        yield (record := Record(cells, where, settings.columns, settings.votes, settings.strict))
         unseen = list(filterfalse(record.holds, unseen))
     if record is None:
         raise UserError(f"{source} has no rows.")
@@ -130,7 +129,16 @@ def grouped(
     """The usable rows of each record that has any."""
     for record in found:
         key = None if split_by is None else str(record.named(split_by, "data.split_by"))
-        if rows := usable(record):
+        seen = counts.seen
+        try:
+            rows = usable(record)
+        except UserError as error:
+            if record.strict:
+                raise
+            converted(Conversion.UNREADABLE)
+            counts.seen, rows = seen + 1, []
+            counts.drop("cannot be read", str(error).removesuffix("."))
+        if rows:
             counts.note_unused(record)
             yield Group(rows, stable_hash(prompt_key(rows[0]) if key is None else key))
 
@@ -161,6 +169,7 @@ def example_groups(
         if judgement is None and not is_document(record):
             verdicts[record.where] = is_liked(record, min_rating)
         if verdicts.get(record.where) is False:
+            converted(Conversion.THUMBS)
             counts.drop(
                 "have a thumb down" if min_rating is None else "are not rated highly enough", record.where
             )
@@ -176,6 +185,7 @@ def example_groups(
     has_thumbs = any(verdict is not None for verdict in verdicts.values())
     for group in groups:
         if has_thumbs and verdicts.get(group.rows[0].where, True) is None:
+            converted(Conversion.THUMBS)
             counts.drop("have no thumb, as others do", group.rows[0].where)
         else:
             kept.append(group)
@@ -211,7 +221,10 @@ def rated_by(found: Iterator[Record]) -> tuple[str | None, Iterator[Record]]:
     opening = []
     for record in found:
         opening.append(record)
-        if find_judgement(record) is not None:
+        try:
+            if find_judgement(record) is not None:
+                break
+        except UserError:  # It compares completions, and its fault comes up when it is read as a pair.
             break
         if column := rating_column(record):
             return column, chain(opening, found)

@@ -4,10 +4,12 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from rlhf.data.cells import TableRow, is_blank, parsed, plain_name
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.messages import TOOL_KEYS, MessageReader
 from rlhf.data.rows import Prompt
 from rlhf.errors import UserError
@@ -28,6 +30,7 @@ KNOWN_COLUMNS = {
     *("winner", "winner_model_a", "winner_model_b", "winner_tie"),
     *("margin", "score_chosen", "score_rejected", "ranked", "responses", "scores", "ranks"),
 }
+_VARIABLE_COLUMNS = ("chat_template_kwargs", "input", *TOOL_KEYS)
 # These would steer `apply_chat_template` itself, and not reach the template.
 _RESERVED_VARIABLES = {
     *("conversation", "messages", "chat_template", "add_generation_prompt", "continue_final_message"),
@@ -42,11 +45,16 @@ class Record:
     """A row's cells, read as text, messages or numbers. A fault names the row and the column."""
 
     def __init__(
-        self, cells: dict[str, Any], where: str, columns: Columns, votes: VoteSettings | None = None
+        self,
+        cells: dict[str, Any],
+        where: str,
+        columns: Columns,
+        votes: VoteSettings | None = None,
+        strict: bool = True,
     ) -> None:
         """`columns` maps standard names to the file's. None says that the file has no such column."""
         self.where, self.columns, self.votes, self._given = where, columns, votes, cells
-        self.messages = MessageReader(where)
+        self.strict, self.messages = strict, MessageReader(where, strict)
         self._read: set[str] = set()
         self._renamed = {plain_name(name) for name in mapped_names(columns)}
         self.cells: dict[str, Any] = {}
@@ -88,6 +96,16 @@ class Record:
 
     def mark_read(self, *names: str) -> None:
         self._read.update(names)
+
+    @contextmanager
+    def optional(self, name: str) -> Iterator[None]:
+        """Without `data.strict`, a fault in a column that the row can do without only leaves it unused."""
+        try:
+            yield
+        except UserError:
+            if self.strict:
+                raise
+            self._read.discard(name)
 
     @property
     def is_table(self) -> bool:
@@ -172,8 +190,10 @@ class Record:
             are_messages = all(
                 isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns
             )
+            if are_messages:
+                converted(Conversion.PRINTED_MESSAGES)
             return turns if are_messages else text
-        if re.search(r"""["']role["']\s*:|["']from["']\s*:\s*["'](human|system|gpt)""", text):
+        if self.strict and re.search(r"""["']role["']\s*:|["']from["']\s*:\s*["'](human|system|gpt)""", text):
             raise self.fault(
                 f"`{name}` looks like a list of messages that was saved as text, but is not valid JSON or "
                 "Python. Save the data as JSON Lines"
@@ -192,14 +212,12 @@ class Record:
 
     def template_kwargs(self) -> dict[str, Any]:
         """The row's `chat_template_kwargs` and tools. Read its messages first, since they may carry tools."""
-        variables = self.structure("chat_template_kwargs") if self.filled("chat_template_kwargs") else {}
-        if not isinstance(variables, dict):
-            raise self.fault("`chat_template_kwargs` must be a JSON object")
-        variables = {key: value for key, value in variables.items() if value is not None}
-        if reserved := variables.keys() & _RESERVED_VARIABLES:
-            raise self.fault(
-                f"`chat_template_kwargs` sets {min(reserved)}, which is not a template's variable"
-            )
+        variables: dict[str, Any] = {}
+        if not self.messages.tools and self.cells.keys().isdisjoint(_VARIABLE_COLUMNS):
+            return variables
+        if self.filled("chat_template_kwargs"):
+            with self.optional("chat_template_kwargs"):
+                variables = self._own_variables()
         request = self.cells["input"] if isinstance(self.cells.get("input"), dict) else {}
         lists = [(name, self[name]) for name in self.filled(*TOOL_KEYS)]
         lists += [("tools", given) for given in (variables.pop("tools", None), self.messages.tools) if given]
@@ -207,9 +225,20 @@ class Record:
         tools: list[dict[str, Any]] = []
         for name, given in lists:
             if given != "null":
-                tools += [tool for tool in self.messages.tool_list(given, name) if tool not in tools]
+                with self.optional(name):
+                    tools += [tool for tool in self.messages.tool_list(given, name) if tool not in tools]
         if variables := variables | ({"tools": tools} if tools else {}):
             self._check_characters(variables, "tools")
+        return variables
+
+    def _own_variables(self) -> dict[str, Any]:
+        if not isinstance(variables := self.structure("chat_template_kwargs"), dict):
+            raise self.fault("`chat_template_kwargs` must be a JSON object")
+        variables = {key: value for key, value in variables.items() if value is not None}
+        if reserved := variables.keys() & _RESERVED_VARIABLES:
+            raise self.fault(
+                f"`chat_template_kwargs` sets {min(reserved)}, which is not a template's variable"
+            )
         return variables
 
     def number(self, cell: Any) -> float | None:

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
@@ -71,6 +71,28 @@ class Pair:
     @property
     def completions(self) -> list[Completion]:
         return [self.chosen, self.rejected]
+
+
+Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
+
+
+def text_only(row: Row) -> Row | None:
+    """Without template variables, reasoning fields, tool calls and tool results. None if nothing is left."""
+
+    def plain(turns: str | list[Message]) -> str | list[Message]:
+        if isinstance(turns, str):
+            return turns
+        kept = (turn for turn in turns if turn["content"] and turn["role"] in ("system", "user", "assistant"))
+        return [{"role": turn["role"], "content": turn["content"]} for turn in kept] or ""
+
+    prompt = plain(row.prompt)
+    if isinstance(row, PromptRow):
+        return replace(row, prompt=prompt, template_kwargs={})
+    sides = list(map(plain, row.completions))
+    if isinstance(row, Pair):
+        return replace(row, prompt=prompt, chosen=sides[0], rejected=sides[1], template_kwargs={})
+    row = replace(row, context=prompt, context_turns=None, completions=sides, template_kwargs={})
+    return row if any(sides) else None
 
 
 def feedback_kind(row: Pair | CompletionRow) -> str:

@@ -58,9 +58,9 @@ def _records(source: str, settings: ReadingSettings, pick: PickSplit) -> Records
     }
     known = {*KNOWN_COLUMNS, *COMPLETION_COLUMNS, "text", *mapped}
     if not path.is_dir():
-        yield from _file(path, settings.encoding, known, pick)
+        yield from _file(path, settings, known, pick)
     for file in _files_in(path, pick) if path.is_dir() else ():
-        yield from _file(file, settings.encoding, known, partial(_pick_split, str(file), None, TRAIN_SPLITS))
+        yield from _file(file, settings, known, partial(_pick_split, str(file), None, TRAIN_SPLITS))
 
 
 def _files_in(folder: Path, pick: PickSplit) -> list[Path]:
@@ -80,7 +80,7 @@ def _is_data(path: Path) -> bool:
     return path.is_file() and (text_format(path) is not None or path.suffix.lower() in (".parquet", ".xlsx"))
 
 
-def _file(path: Path, encoding: str, known: Collection[str], pick: PickSplit) -> Records:
+def _file(path: Path, settings: ReadingSettings, known: Collection[str], pick: PickSplit) -> Records:
     if not path.exists():
         raise UserError(f"There is no data file at {path}.")
     if not _is_data(path):
@@ -98,7 +98,9 @@ def _file(path: Path, encoding: str, known: Collection[str], pick: PickSplit) ->
     if path.suffix.lower() == ".xlsx":
         return read_workbook(path, known, pick)
     pick([])
-    return read_text_file(path, encoding, known) if text_format(path) else _parquet(path)
+    if text_format(path):
+        return read_text_file(path, settings.encoding, known, settings.strict)
+    return _parquet(path)
 
 
 def _parquet(path: Path) -> Records:

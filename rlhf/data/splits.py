@@ -8,6 +8,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.feedback import Tally, annotator_agreement
 from rlhf.data.reading import (
     Group,
@@ -22,9 +23,9 @@ from rlhf.data.reading import (
     records,
     stable_hash,
 )
-from rlhf.data.reading import Row as Row
 from rlhf.data.record import Record
 from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, feedback_kind, written_text
+from rlhf.data.rows import Row as Row
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings, PairDataSettings, SftDataSettings
@@ -227,6 +228,7 @@ def _sample(groups: list[Group[Row]], size: int) -> list[Group[Row]]:
     rows = _rows(groups)
     if len(rows) <= size:
         return groups
+    converted(Conversion.EVAL_SAMPLE)
     keys: list[float] = []
     seen: Counter[float] = Counter()
     for group in groups:
@@ -244,6 +246,7 @@ def _not_trained_on(held: list[Group[Row]], others: list[Group[Row]]) -> list[Gr
         row for group in held for row, key in zip(group.rows, _row_keys(group), strict=True) if key in met
     ]
     if 0 < len(repeats) < (count := len(_rows(held))):
+        converted(Conversion.EVAL_OVERLAP)
         note(
             f"Left out {len(repeats):,} of {count:,} evaluation rows that are training rows too. "
             f"The first is {repeats[0].where}."

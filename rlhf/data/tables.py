@@ -12,6 +12,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from rlhf.data.cells import MAX_ROW_CHARACTERS, Records, TableRow, plain_name
+from rlhf.data.conversions import Conversion, converted
 from rlhf.errors import UserError
 from rlhf.terminal import note
 
@@ -105,6 +106,7 @@ def _records(
                 "Is a quote missing, or is there a title above the headings?"
             )
         if _known_count(cells, known) and list(map(plain_name, cells)) == names:
+            converted(Conversion.REPEATED_HEADINGS)
             continue  # Files that were joined each bring their headings.
         row = TableRow()
         row.has_decimal_commas = has_decimal_commas

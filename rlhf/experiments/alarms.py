@@ -47,6 +47,10 @@ class Alarms:
                 f"{now['judge']:+z.2f}. The policy is gaming its reward.",
             )
 
+    def forget_peak(self) -> None:
+        """When later evaluations cannot be compared with the earlier ones."""
+        self._peak = {}
+
     def state_dict(self) -> dict[str, Any]:
         return {"raised": self.raised, "first": self._first, "recent": list(self._recent), "peak": self._peak}
 

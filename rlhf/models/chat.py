@@ -186,14 +186,18 @@ class Renderer:
 
     # Where a completion ends
 
-    def stop_ids(self, model: Any) -> list[int]:
-        """Every id that ends a completion: the tokenizer's, the model's, and the template's end of turn."""
+    def eos_ids(self, model: Any) -> set[int]:
+        """The tokenizer's and the model's."""
         stops = set()
         for source in (self.tokenizer, model.config.get_text_config(), model.generation_config):
             given = getattr(source, "eos_token_id", None)
             stops.update(given if isinstance(given, list) else [] if given is None else [given])
+        return stops
+
+    def stop_ids(self, model: Any) -> list[int]:
+        """Every id that ends a completion: an EOS, or the template's end of turn."""
         added = self.tokenizer.get_added_vocab()
-        return sorted(stops | {added[end.marker] for end in self._ends if end.marker in added})
+        return sorted(self.eos_ids(model) | {added[end.marker] for end in self._ends if end.marker in added})
 
     @cached_property
     def stop_strings(self) -> list[str]:

@@ -60,6 +60,8 @@ class ReadingSettings(Settings):
     """Who won between `response_a` and `response_b`, as in `{columns: [v1, v2], a: 1, b: 2, tie: 0}`."""
     encoding: str = "utf-8"
     """The encoding of text files, such as `cp1252` or `utf-16`."""
+    strict: bool = True
+    """With `false`, an ambiguous column is ignored and listed, and a bad row is left out and counted."""
     subset: str | None = None
     """The configuration of a Hub data set."""
     train_split: str | None = None

@@ -16,12 +16,13 @@ from rlhf.recipe.schema import Recipe
 from rlhf.recipe.validation import validate
 from rlhf.recipe.yaml_text import parse_yaml
 
+_TOLERANT = {"data.strict": False, "chat.max_refused": 1.0}
 # By task, each key whose default is not what runs did before the key existed, and the value that is.
 ADDED_KEYS: dict[str, dict[str, Any]] = {
-    "sft": {"data.shuffle_by": "turn", "chat.max_refused": 1.0},
-    "dpo": {"chat.max_refused": 1.0},
-    "reward": {"chat.max_refused": 1.0, "chat.text_pair": False},
-    "policy": {"chat.max_refused": 1.0, "evaluation.validation_share": 0.0},
+    "sft": _TOLERANT | {"data.shuffle_by": "turn"},
+    "dpo": _TOLERANT,
+    "reward": _TOLERANT | {"chat.text_pair": False},
+    "policy": _TOLERANT | {"evaluation.validation_share": 0.0},
 }
 # These keys change a result only by rounding, so a run neither compares nor inherits them.
 HOW_TO_RUN = {

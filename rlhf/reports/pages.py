@@ -169,6 +169,8 @@ class Sample(BaseModel):
     tokens: list[str] = []
     token_kl: list[float | None] | None = None
     token_advantages: list[float | None] | None = None
+    upgraded: bool = False
+    """Whether it was sampled again, when a run of release 0.1.0 resumed with other rows or rewards."""
 
 
 def _valid_lines[Line: BaseModel](run: Run, model: type[Line], holding: bytes) -> Iterator[Line]:
@@ -193,7 +195,9 @@ class LoggedSamples:
 
         end = summary["steps"] if summary else max((step for _, step in found), default=0)
         kept = (summary or {}).get("kept_step", end)
-        self.before, self.after = found["eval", 0], found["eval", end] if summary else []
+        again = [sample for sample in found["eval", 0] if sample.upgraded]
+        self.before = again if again or "upgrade" in (summary or {}) else found["eval", 0]
+        self.after = found["eval", end] if summary else []
         columns = {"before": self.before, "after" if kept == end else f"kept, step {kept:,}": self.after}
         latest = {f"step {end:,}": found["checkup", end]} if end and (kept != end or not summary) else {}
         self.validation: list[dict[str, Sample]] = []

@@ -75,14 +75,14 @@ def evaluated_rows(figures: Mapping[str, Any], count: int, noun: str = "rows") -
 
 
 def headline_rows(before: dict[str, Any], after: dict[str, Any]) -> Table:
-    """A heading, then a label and both values for each of the main figures."""
+    """A heading, then a label and both values for each of the main figures. `before` may be empty."""
     control = "episodes" in after
     tested = f"{after['episodes']:,} fresh episodes" if control else evaluated_rows(after, after["rows"])
     rows = [[tested, "before", "after"]]
     for key in HEADLINES:
-        if before.get(key) is not None and after.get(key) is not None:
+        if after.get(key) is not None and (not before or before.get(key) is not None):
             shown = metric(key, control)
-            rows.append([shown.label, shown.format(before[key]), shown.format(after[key])])
+            rows.append([shown.label, shown.format(before[key]) if before else "", shown.format(after[key])])
     return rows
 
 
@@ -94,6 +94,11 @@ def remarks(summary: dict[str, Any]) -> list[str]:
             f"The saved model is that of step {kept:,} of {summary['steps']:,}, the judge's favourite."
             if kept
             else "The saved model is the starting one: the judge scored no later one as high."
+        )
+    if upgrade := summary.get("upgrade"):
+        found.append(
+            f"Up to step {upgrade['step']:,}, the logs are of release 0.1.0. Since then, "
+            f"{'; '.join(upgrade['changes'])}."
         )
     after = summary["eval"]["after"]
     return found + after.get("concerns", caveats(after))

@@ -12,7 +12,9 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from rlhf.data.record import look_up
+from rlhf.data.cells import plain_name
+from rlhf.data.conversions import Conversion, converted
+from rlhf.data.record import KNOWN_COLUMNS, look_up
 from rlhf.data.rows import PromptRow
 from rlhf.errors import UserError
 from rlhf.recipe.rewards import RewardSettings
@@ -125,6 +127,13 @@ class RewardFunction:
         }
         for name in spellings.keys() & named:
             self._check_unambiguous(name, spellings[name], rows)
+        for name, found in spellings.items():
+            # The reader adds a column's plain name, so a second spelling is the file's.
+            is_respelled = name == plain_name(name) and name not in KNOWN_COLUMNS and found[1:]
+            if found and (name not in found or is_respelled):
+                converted(Conversion.PARAMETER)
+        if any(name in columns and name not in self.args for name in self._bound):
+            converted(Conversion.BOUND_KEYWORD)
         self._columns = {name: found for name, found in spellings.items() if found} | {
             name: [column] for name, column in self.settings.columns.items() if takes_all or name in named
         }

@@ -29,7 +29,9 @@ _REWARD = r"(rewards\.\d+|evaluation\.judge)"
 _STAGE = r"(stages\.[\w-]+\.)?"
 _CODE_KEY = re.compile(rf"{_STAGE}({_REWARD}\.function|algorithm\.(advantage|objective)\.use|env)")
 _ARGUMENT_KEY = re.compile(rf"{_STAGE}{_REWARD}\.(args|columns)\..+")
-_FAILURE_KEY = re.compile(rf"{_STAGE}({_REWARD}\.(timeout|on_error|max_dropped)|chat\.max_refused)")
+_FAILURE_KEY = re.compile(
+    rf"{_STAGE}({_REWARD}\.(timeout|on_error|max_dropped)|chat\.max_refused|data\.strict)"
+)
 _JUDGE_CONNECTION_KEY = re.compile(
     rf"({_STAGE}{_REWARD})\.args\.(request_timeout|retries|concurrency|key_variable)"
 )
@@ -126,6 +128,7 @@ def upgraded(identity: Identity) -> dict[str, Any]:
     """A stored identity of any release, for reports: in today's keys, and with a hash for Python objects."""
     keys = _in_todays_keys(identity)
     keys.get("chat", {}).pop("max_refused", None)
+    keys.get("data", {}).pop("strict", None)
     for key, reference in dotted(keys).items():
         if reference and _CODE_KEY.fullmatch(key) and key != "env":
             home, name, bound = split_reference(reference)

@@ -3,8 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from rlhf.core.state import State, capture, restore
-from rlhf.runs.checkpoints import Checkpoint
-from rlhf.terminal import note
 
 if TYPE_CHECKING:
     from rlhf.trainers.base import Trainer
@@ -81,10 +79,3 @@ def _episodes(saved: State) -> State:
         else:
             layers.append((attributes, random))
     return {"processes": saved["processes"], "gymnasium": capture(layers), "parts": parts}
-
-
-def announce_changes(trainer: "Trainer", checkpoint: Checkpoint) -> None:
-    """Say where a run of format 1 goes on with other rows or rewards than it began with."""
-    manifest = checkpoint.manifest()
-    if manifest and manifest.format_version == 1 and manifest.steps != trainer.steps:
-        note(f"This run began under release 0.1.0, which planned {manifest.steps:,} steps.")

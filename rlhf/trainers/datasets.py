@@ -7,9 +7,10 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, Generic, NamedTuple
 
+from rlhf.data.conversions import Conversion, converted
 from rlhf.data.cursor import DataCursor
 from rlhf.data.reading import RowCounts
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, text_of
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, text_of, text_only
 from rlhf.data.splits import Row, Splits
 from rlhf.errors import UserError
 from rlhf.models.chat import REASONING_NOT_SCORED, Fitted, Renderer, RowRefused
@@ -25,6 +26,7 @@ from rlhf.recipe.schema import (
 )
 from rlhf.rewards.model import RewardRenderer
 from rlhf.rollouts.episode import TokenizedPrompt
+from rlhf.terminal import note
 from rlhf.trainers.id_cache import IdCache
 
 SAMPLED_PROMPTS = 200
@@ -41,17 +43,30 @@ class FittedRows(Generic[Row]):
         limit: str,
         observe: Callable[[list[Ids]], object] = lambda texts: None,
         max_refused: float = ChatSettings().max_refused,
+        strict: bool = True,
     ) -> None:
         """`limit` is for messages. `observe` sees the ids of each row that is kept.
 
         It is an error if the chat template refuses more than the share `max_refused` of the `training` split.
+        So it is if no row is left, unless it is not `strict` and their text alone can be used.
         """
         self.rows: list[Row] = []
         self.longest = 0
+        self._fit: Callable[[Row], Fitted | None] = fit
+        self._observe = observe
+        counts = self._add(rows, split, limit, max_refused)
+        if not (strict or self.rows) and (plain := list(filter(None, map(text_only, rows)))) != list(rows):
+            if [_turns(row) for row in plain] != [_turns(row) for row in rows]:
+                converted(Conversion.TEXT_ONLY)
+            note(f"All the {split} rows {' or '.join(counts.dropped)}, so only their text is used.")
+            counts = self._add(plain, split, limit, max_refused) if plain else counts
+        counts.report()
+
+    def _add(self, rows: Sequence[Row], split: str, limit: str, max_refused: float) -> RowCounts:
         counts, refusals = RowCounts(f"{split} rows"), list[str]()
         for row in counts.each(rows, "Measuring lengths"):
             try:
-                fitted = fit(row)
+                fitted = self._fit(row)
             except RowRefused as refusal:
                 counts.drop(refusal.problem, row.where)
                 refusals.append(f"{row.where}: {refusal}")
@@ -75,8 +90,14 @@ class FittedRows(Generic[Row]):
                 counts.note(f"lost their oldest turns to fit {limit}", row.where)
             self.rows.append(row)
             self.longest = max(self.longest, *map(len, fitted.ids))
-            observe(fitted.ids)
-        counts.report()
+            self._observe(fitted.ids)
+        if refusals and self.rows:
+            converted(Conversion.REFUSED)
+        return counts
+
+
+def _turns(row: PromptRow | Pair | CompletionRow) -> object:
+    return row.prompt if isinstance(row, PromptRow) else (row.prompt, row.completions)
 
 
 def describe_limit(tokens: int, key: str) -> str:
@@ -115,16 +136,17 @@ class Prompts:
             limit,
             lambda texts: hashes.append(hash(tuple(texts[0]))),
             recipe.chat.max_refused,
+            recipe.data.strict,
         )
-        self._rows, self.longest = fitted.rows, fitted.longest
+        self.rows, self.longest = fitted.rows, fitted.longest
         distinct: dict[int, int] = {}
         self._prompt_ids = [distinct.setdefault(key, len(distinct)) for key in hashes]
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> TokenizedPrompt:
-        fit = self._renderer.prompt((row := self._rows[index]).prompt, self._limit, row.template_kwargs)
+        fit = self._renderer.prompt((row := self.rows[index]).prompt, self._limit, row.template_kwargs)
         assert fit is not None
         return TokenizedPrompt(row, fit.ids[0], self._prompt_ids[index])
 
@@ -206,9 +228,11 @@ class SupervisedDataset:
         reached = recipe.step_count(len(rows.train), recipe.batch_size) * recipe.batch_size
         fit = self._fit_and_keep if 2 * reached >= len(rows.train) else self._fit
         train: FittedRows[Any] = FittedRows(
-            rows.train, "training", fit, limit, max_refused=recipe.chat.max_refused
+            rows.train, "training", fit, limit, max_refused=recipe.chat.max_refused, strict=recipe.data.strict
         )
-        held_out: FittedRows[Any] = FittedRows(rows.eval, "evaluation", self._fit, limit)
+        held_out: FittedRows[Any] = FittedRows(
+            rows.eval, "evaluation", self._fit, limit, strict=recipe.data.strict
+        )
         self.train, self.eval, self.longest = train.rows, held_out.rows, max(train.longest, held_out.longest)
 
         by_dialogue = isinstance(recipe, SftRecipe) and recipe.data.shuffle_by == "dialogue"

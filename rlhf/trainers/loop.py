@@ -60,6 +60,11 @@ class TrainingLoop:
                 if not self.notes:
                     before = self._first_figures()
                     self.notes = {"before": before, "samples_before": trainer.samples[:SAMPLES_SHOWN]}
+                if (samples := self.notes.pop("samples_to_log", None)) and self._is_main:
+                    self.run.append(
+                        "samples.jsonl",
+                        [{"step": 0, "split": "eval"} | row | {"upgraded": True} for row in samples],
+                    )
                 self._run_steps()
                 self._save_model()
                 after, findings = self._final_figures(), trainer.findings()
@@ -177,6 +182,7 @@ class TrainingLoop:
             **self._seconds(),
             **findings,
             **({"accepted_changes": run.accepted_changes} if run.accepted_changes else {}),
+            **({"upgrade": self.notes["upgrade"]} if "upgrade" in self.notes else {}),
             "eval": {"before": before, "after": after},
             "versions": _versions(),
             "hardware": _hardware(trainer),
@@ -184,7 +190,7 @@ class TrainingLoop:
         (run.model / CARD).write_text(model_card(self.recipe, summary), "utf-8")
         write_text(run.report, run_page(run, summary))
         run.finish(summary)
-        if trainer.samples:
+        if trainer.samples and self.notes["samples_before"]:
             print_samples(self.notes["samples_before"], trainer.samples[:SAMPLES_SHOWN])
         heading, *rows = headline_rows(before, after)
         print_table(heading, rows)

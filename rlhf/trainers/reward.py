@@ -48,7 +48,15 @@ class RewardDataset:
         limit = describe_limit(self.limit, "data.max_tokens")
         splits = {"training": rows.train, "validation": rows.validation, "evaluation": rows.eval}
         fitted = [
-            FittedRows(split, name, self._cache.fit, limit, self._observe, recipe.chat.max_refused)
+            FittedRows(
+                split,
+                name,
+                self._cache.fit,
+                limit,
+                self._observe,
+                recipe.chat.max_refused,
+                recipe.data.strict,
+            )
             for name, split in splits.items()
         ]
         self.train, self.validation, self.eval = (split.rows for split in fitted)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import rlhf
 from rlhf.runs.disk import digest
 from rlhf.runs.folder import Run
+from tests import tiny
 
 LANGUAGE = ["ppo-penalty", "lora", "stages", "grpo", "reward", "sft", "dpo"]
 CONTROL = ["cartpole", "td3", "sac", "compatible-dpg"]
@@ -37,7 +38,46 @@ def assert_ends_as_it_did(run, name):
 @pytest.mark.parametrize("name", [*LANGUAGE, *CONTROL])
 def test_a_half_done_run_resumes_to_the_weights_that_the_release_reached(name, capsys):
     assert_ends_as_it_did(rlhf.train(f"{name}.yaml", output=f"{name}/half"), name)
-    assert "Resuming from the checkpoint" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Resuming from the checkpoint" in said and "0.1.0" not in said
+
+
+def as_if_it_had_read(run, **columns):
+    """The release ignored these columns, so with them it would have written this same run."""
+    marker = Path(run, "run.json").read_text()
+    for file in map(Path, ["pairs.jsonl", "validation.jsonl", "held-out.jsonl"]):
+        old = digest(file)
+        tiny.write_rows(file, [json.loads(line) | columns for line in file.read_text().splitlines()])
+        marker = marker.replace(old, digest(file))
+    Path(run, "run.json").write_text(marker)
+
+
+def test_columns_that_stop_a_new_run_change_nothing_in_an_old_one():
+    as_if_it_had_read("dpo/half", article="Some text.", history="unclear", tools=[{"name": "f"}])
+    with pytest.raises(rlhf.UserError):
+        rlhf.train("dpo.yaml", output="new")
+    assert_ends_as_it_did(run := rlhf.train("dpo.yaml", output="dpo/half"), "dpo")
+    assert "upgrade" not in run.summary
+
+
+@pytest.mark.parametrize(("name", "figure"), [("reward", "loss"), ("ppo-penalty", "reward")])
+def test_a_resume_names_a_change_in_the_rows_and_measures_the_start_again(name, figure, capsys):
+    as_if_it_had_read(f"{name}/half", context="Some text.")
+    run = rlhf.train(f"{name}.yaml", output=f"{name}/half")
+    assert "From here on, `context` or `passage` joins the prompt." in capsys.readouterr().err
+    assert run.summary["upgrade"]["step"] == 2 and "joins the prompt" in run.report.read_text("utf-8")
+
+    keys = {"evaluation.validation_share": 0} if name == "ppo-penalty" else {}
+    expected = rlhf.trainer(f"{name}.yaml", keys).evaluate()[figure]
+    assert run.summary["eval"]["before"][figure] == pytest.approx(expected)
+    assert Run(Path(name, "finished")).summary["eval"]["before"][figure] != pytest.approx(expected)
+
+
+def test_a_column_can_be_turned_off_to_go_on_as_before():
+    as_if_it_had_read("dpo/half", context="Some text.")
+    assert_ends_as_it_did(
+        rlhf.train("dpo.yaml", {"data.columns": {"context": None}}, output="dpo/half"), "dpo"
+    )
 
 
 @pytest.mark.parametrize("name", ["ppo-penalty", "stages", "grpo", "reward", "cartpole", "sac"])
