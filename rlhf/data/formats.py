@@ -6,6 +6,7 @@ from rlhf.data.cells import parsed
 from rlhf.data.conversions import Conversion, converted
 from rlhf.data.feedback import VOTES_ADVICE, Judgement, find_judgement, turn_lists
 from rlhf.data.prompts import (
+    AMBIGUOUS_COLUMNS,
     completed,
     given_prompt,
     is_transcript,
@@ -13,8 +14,18 @@ from rlhf.data.prompts import (
     parse_transcript,
     with_context,
 )
-from rlhf.data.record import COMPLETION_COLUMNS, DIALOGUE_COLUMNS, PROMPT_COLUMNS, Record
-from rlhf.data.rows import Completion, CompletionRow, Message, Prompt, PromptRow, as_messages, text_of
+from rlhf.data.record import (
+    COMPLETION_COLUMNS,
+    DIALOGUE_COLUMNS,
+    KNOWN_COLUMNS,
+    PROMPT_COLUMNS,
+    Record,
+    is_cut,
+)
+from rlhf.data.rows import Completion, CompletionRow, Message, Pair, Prompt, PromptRow, as_messages, text_of
+
+_PAIR_COLUMNS = {"prompt", "chosen", "rejected"}
+_MEANINGFUL = {*KNOWN_COLUMNS, *AMBIGUOUS_COLUMNS}
 
 
 def prompt_row(record: Record) -> PromptRow:
@@ -40,6 +51,17 @@ def _has_dialogues(record: Record) -> bool:
     chosen = record.cells.get("chosen")
     chosen = parsed(chosen, record.where) if record.is_table else chosen
     return isinstance(chosen, list) and "rejected" in record.cells and isinstance(chosen and chosen[0], dict)
+
+
+def plain_pair(record: Record) -> Pair | None:
+    """A shortcut for the commonest row: three texts, in which there is nothing to interpret."""
+    if record.votes is not None or record.cells.keys() & _MEANINGFUL != _PAIR_COLUMNS:
+        return None
+    texts = prompt, chosen, rejected = record["prompt"], record["chosen"], record["rejected"]
+    for text in texts:
+        if not isinstance(text, str) or text.lstrip()[:1] in "[{" or "Human:" in text or is_cut(text):
+            return None
+    return Pair(prompt, chosen, rejected, record.where) if chosen != rejected else None
 
 
 def required_judgement(record: Record) -> Judgement:

@@ -17,6 +17,7 @@ from rlhf.data.formats import (
     example_rows,
     is_document,
     judged_row,
+    plain_pair,
     prompt_row,
     required_judgement,
 )
@@ -239,6 +240,9 @@ def pair_groups(
     """A ranking of n completions gives n(n − 1)/2 pairs, and from then on the counts are of pairs."""
 
     def usable(record: Record) -> list[Pair]:
+        if plain := plain_pair(record):
+            counts.seen += 1
+            return [plain]
         judgement = required_judgement(record)
         row, pairs = judged_row(record, judgement), []
         if len(row.completions) > 2:

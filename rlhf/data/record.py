@@ -205,7 +205,7 @@ class Record:
             if isinstance(item, dict):
                 is_plain = len(item) == 2 and "content" in item
                 item = item["content"] if is_plain else json.dumps(item, ensure_ascii=False, default=str)
-            if not item.isascii() and _HALF_CHARACTER.search(item):
+            if is_cut(item):
                 raise self.fault(
                     f"`{name}` holds half of a character (a lone surrogate), as when an emoji is cut"
                 )
@@ -257,6 +257,11 @@ class Record:
         if (number := self.number(cell)) is None:
             raise self.fault(f"`{name}` must be a number such as 1.5, not {str(cell)[:40]!r}")
         return number
+
+
+def is_cut(text: str) -> bool:
+    """Whether it holds half of a character."""
+    return not text.isascii() and _HALF_CHARACTER.search(text) is not None
 
 
 def mapped_names(columns: Columns) -> list[str]:

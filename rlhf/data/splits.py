@@ -241,7 +241,9 @@ def _sample(groups: list[Group[Row]], size: int) -> list[Group[Row]]:
 
 def _not_trained_on(held: list[Group[Row]], others: list[Group[Row]]) -> list[Group[Row]]:
     """Without the rows that `others` repeat: the same prompt, with the same completions if it has any."""
-    met = {key for group in others for key in _row_keys(group)}
+    # Only the few held-out keys are kept, since a set of all would take as much memory as the rows.
+    met = {key for group in held for key in _row_keys(group)}
+    met.intersection_update(key for group in others for key in _row_keys(group))
     repeats = [
         row for group in held for row, key in zip(group.rows, _row_keys(group), strict=True) if key in met
     ]
@@ -270,7 +272,8 @@ def _prompt_hashes(group: Group[Row]) -> list[int]:
 
 
 def _overlapping(groups: list[Group[Row]], name: str, others: list[Group[Row]]) -> frozenset[str]:
-    met = {mark for group in others for marks in _marks(group) for mark in marks}
+    met = {mark for group in groups for marks in _marks(group) for mark in marks}
+    met.intersection_update(mark for group in others for marks in _marks(group) for mark in marks)
     found = [
         row.where
         for group in groups

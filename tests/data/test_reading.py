@@ -8,11 +8,13 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rlhf import UserError
 from rlhf.cli import main
 from rlhf.data.files import MAX_ROW_CHARACTERS
-from rlhf.data.formats import judged_row, prompt_row
+from rlhf.data.formats import judged_row, plain_pair, prompt_row
 from rlhf.data.record import Record
 from rlhf.data.splits import read_pairs
 from rlhf.recipe.data import PairDataSettings
@@ -293,3 +295,43 @@ def test_a_text_file_of_prompts_is_not_taken_for_a_table(tmp_path, shown):
     lines = ["Sort these:\tb\ta", "A question, or an answer?", "question"]
     (tmp_path / "a.txt").write_text(" \n".join(lines))
     assert shown(tmp_path / "a.txt")[0] == [{"prompt": [user(line)]} for line in lines]
+
+
+CELLS = st.sampled_from(
+    [
+        "a",
+        "b",
+        "é c",
+        " ",
+        "\ud83d",
+        '["a"]',
+        json.dumps([user("q")]),
+        "Human: q\n\nAssistant:",
+        [user("q")],
+        1,
+    ]
+)
+
+
+@given(
+    st.fixed_dictionaries(
+        dict.fromkeys(["prompt", "chosen", "rejected"], st.just("a") | st.just("b") | CELLS)
+    ),
+    st.dictionaries(st.sampled_from(["id", "context", "article", "system", "margin"]), CELLS, max_size=1),
+)
+def test_the_shortcut_for_plain_pairs_agrees_with_the_whole_reader(cells, others):
+    if found := plain_pair(Record(cells | others, "here", {})):
+        assert (found.prompt, found.completions) == pair(**cells | others) and others.keys() <= {"id"}
+
+
+def test_without_strict_a_bad_row_is_counted_and_an_ambiguous_column_is_listed(tmp_path, capsys):
+    rows = [
+        {"prompt": "q", "chosen": "a", "rejected": "b", "article": "some text"},
+        {"prompt": "q", "chosen": "a"},
+    ]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    with pytest.raises(UserError, match="article"):
+        read_pairs(PairDataSettings(train=file))
+    assert [row.prompt for row in read_pairs(PairDataSettings(train=file, strict=False)).train] == ["q"]
+    said = capsys.readouterr().err
+    assert "1 of 2 rows that cannot be read" in said and "does not see: article" in said
