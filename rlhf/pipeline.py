@@ -8,7 +8,7 @@ torch is imported where it is used.
 import datetime
 import gc
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,8 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlhf.core.presets import CustomSettings
 from rlhf.data.conversions import Conversion, recording
-from rlhf.data.splits import read_decided_pairs, read_examples, read_pairs, read_prompts
+from rlhf.data.splits import (
+    Splits,
+    read_decided_pairs,
+    read_examples,
+    read_pairs,
+    read_prompts,
+    without_trained,
+)
 from rlhf.errors import UserError
+from rlhf.experiments.lineage import trained_before
 from rlhf.hub import pin_revisions
 from rlhf.parallel.process_group import agreed, check_launcher, join, launch, launched_processes
 from rlhf.recipe.control import CompatibleRecipe, OffPolicyRecipe, OnPolicyRecipe
@@ -67,7 +75,7 @@ def trainer(recipe: Source, overrides: Mapping[str, Any] | None = None, **keys: 
         raise UserError("processes: to run your own loop on several, start your script with torchrun.")
     join()
     _reset_process(whole)
-    stage = Stage(plan_stages(whole)[-1], whole, made_here=())
+    stage = Stage(plan_stages(whole)[-1], whole, made_here={})
     stage.check_source()
     return stage.new_trainer()
 
@@ -117,7 +125,7 @@ def _checked_stages(whole: Recipe, accept_changes: bool) -> list["Stage"]:
     _reset_process(whole)
     whole = _run_of(whole).with_stored_defaults(whole)
     plan = plan_stages(whole)
-    made_here = {str(_run_of(stage).model) for stage in plan[:-1]}
+    made_here = {str(_run_of(stage).model): stage for stage in plan[:-1]}
     written = [*whole.stages.values(), whole]
     stages = [Stage(*forms, made_here, accept_changes) for forms in zip(plan, written, strict=True)]
     for stage in reversed(stages):
@@ -142,7 +150,7 @@ class Stage:
     """One recipe with its run folder: whether it is done, where it starts, and its training."""
 
     def __init__(
-        self, recipe: Recipe, written: Recipe, made_here: Collection[str], accept_changes: bool = False
+        self, recipe: Recipe, written: Recipe, made_here: Mapping[str, Recipe], accept_changes: bool = False
     ) -> None:
         """`written` still says `stage:NAME`, so that the folder's recipe.yaml repeats the run anywhere."""
         self.recipe, self.written, self.accept_changes = recipe, written, accept_changes
@@ -287,8 +295,8 @@ class Prepared(NamedTuple):
     """Prints a dry run. It takes the stage that will make each model that does not exist yet, and `gpu`."""
 
 
-def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
-    """Read the data and import the user's code. `made_here` names models that earlier stages will make."""
+def prepare(recipe: Recipe, made_here: Mapping[str, Recipe]) -> Prepared:
+    """Read the data and import the user's code. `made_here` gives the stage that will make a model."""
     check_trackers(recipe)
     if recipe.variants:
         note("Only `rlhf compare` runs a recipe's variants. This is the recipe without them.")
@@ -308,17 +316,17 @@ def prepare(recipe: Recipe, made_here: Collection[str]) -> Prepared:
     template = recipe.chat.template
     if template is not None and not is_template_source(template) and not Path(template).is_file():
         raise UserError(f"chat.template: there is no file {template}.")
+    unseen = partial(without_trained, trained=trained_before(recipe, made_here))
     if isinstance(recipe, PolicyRecipe):
-        return _prepare_policy(recipe)
+        return _prepare_policy(recipe, unseen(read_prompts(recipe.data)))
     if isinstance(recipe, SupervisedRecipe):
-        return _prepare_supervised(recipe)
+        read: Any = read_decided_pairs if recipe.task == "dpo" else read_examples
+        return _prepare_supervised(recipe, unseen(read(recipe.data)))
     assert isinstance(recipe, RewardRecipe)
-    return _prepare_reward(recipe)
+    return _prepare_reward(recipe, unseen(read_pairs(recipe.data)))
 
 
-def _prepare_reward(recipe: RewardRecipe) -> Prepared:
-    pairs = read_pairs(recipe.data)
-
+def _prepare_reward(recipe: RewardRecipe, pairs: Splits[Any]) -> Prepared:
     def build() -> "Trainer":
         from rlhf.trainers.reward import RewardTrainer
 
@@ -332,9 +340,7 @@ def _prepare_reward(recipe: RewardRecipe) -> Prepared:
     return Prepared(build, preview)
 
 
-def _prepare_supervised(recipe: SupervisedRecipe) -> Prepared:
-    rows: Any = read_decided_pairs(recipe.data) if recipe.task == "dpo" else read_examples(recipe.data)
-
+def _prepare_supervised(recipe: SupervisedRecipe, rows: Splits[Any]) -> Prepared:
     def build() -> "Trainer":
         from rlhf.trainers.dpo import DpoTrainer
         from rlhf.trainers.sft import SftTrainer
@@ -349,8 +355,7 @@ def _prepare_supervised(recipe: SupervisedRecipe) -> Prepared:
     return Prepared(build, preview)
 
 
-def _prepare_policy(recipe: PolicyRecipe) -> Prepared:
-    prompts = read_prompts(recipe.data)
+def _prepare_policy(recipe: PolicyRecipe, prompts: Splits[Any]) -> Prepared:
     functions = reward_functions(recipe.rewards, prompts.train + prompts.eval)
     judge = recipe.evaluation.judge
     judge_functions = reward_functions([judge] if judge else [], prompts.eval)

@@ -1,5 +1,6 @@
 """What people said of a row's completions: a preference, votes, a ranking, a thumb or a rating."""
 
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from rlhf.data.rows import Completion
 from rlhf.recipe.data import plain_vote
 
 MAX_COMPLETIONS = 64
-LABEL_COLUMNS = ("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "liked")
+LABEL_COLUMNS = ("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "liked", "feedback", "desirable")
 VOTES_ADVICE = (
     ". For votes between `response_a` and `response_b`, say how they are written, as in "
     "data.votes: {columns: [vote1, vote2], a: 1, b: 2, tie: 0}"
@@ -38,10 +39,14 @@ def _thumbs(up: str, down: str) -> dict[str, bool]:
 
 
 _CLEAR_THUMBS = _thumbs(
-    "true thumbs_up thumbsup 👍 liked upvote", "false thumbs_down thumbsdown 👎 disliked downvote"
+    # With the words that a spreadsheet has for true and false in other languages.
+    "true wahr vrai verdadero verdadeiro vero waar prawda истина "
+    "thumbs_up thumbsup 👍 liked upvote desirable",
+    "false falsch faux falso onwaar fałsz ложь thumbs_down thumbsdown 👎 disliked downvote undesirable",
 )
 # These are as often the classes of some other task.
 _POSSIBLE_THUMBS = _thumbs("1 up like yes y good positive", "0 -1 down dislike no n bad negative")
+_THUMB = re.compile(r"thumbs?_?(up|down)|[👍👎].?|(dis)?liked|(up|down)voted?")
 
 Tally = tuple[int, int, int]
 """A row's votes for a, for b, and for a tie."""
@@ -231,6 +236,16 @@ def is_liked(record: Record, min_rating: float | None) -> bool | None:
             raise record.fault(
                 f"`label` is {record[name]!r}, which might be a thumb or a class. Set data.columns to "
                 "{label: label} to train only on the thumbs up, or to {label: null} to train on every row"
+            )
+    for name in record.unused_columns() if record.strict and not verdicts else ():
+        if (
+            isinstance(cell := record.cells.get(name), str)
+            and len(cell) < 20
+            and _THUMB.fullmatch(_word(cell))
+        ):
+            raise record.fault(
+                f"`{name}` seems to hold thumbs. Set data.columns to {{label: {name}}} to train only on the "
+                f"thumbs up, or to {{{name}: null}} to train on every row"
             )
     if min_rating is not None:
         if not record.has_column("rating") and not record.filled("rating"):

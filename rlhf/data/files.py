@@ -120,6 +120,11 @@ def _unwrapped(value: Any, where: str, known: Collection[str]) -> Any:
     def is_row(item: Any) -> bool:
         return isinstance(item, dict) and any(plain_name(key) in known for key in item)
 
+    if is_row(value) and all(
+        isinstance(cells, dict) and cells and "".join(cells).isdecimal() for cells in value.values()
+    ):
+        indices = dict.fromkeys(chain.from_iterable(value.values()))  # pandas' default: by column, then row.
+        return [{name: cells.get(index) for name, cells in value.items()} for index in indices]
     if not isinstance(value, dict) or is_row(value):
         return value
     inner = value | {

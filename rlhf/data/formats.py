@@ -1,5 +1,6 @@
 """Data formats: how a record becomes the rows of RL, of SFT, of preference training and of scoring."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from rlhf.data.cells import parsed
@@ -23,6 +24,7 @@ from rlhf.data.record import (
     is_cut,
 )
 from rlhf.data.rows import Completion, CompletionRow, Message, Pair, Prompt, PromptRow, as_messages, text_of
+from rlhf.errors import UserError
 
 _PAIR_COLUMNS = {"prompt", "chosen", "rejected"}
 _MEANINGFUL = {*KNOWN_COLUMNS, *AMBIGUOUS_COLUMNS}
@@ -38,6 +40,11 @@ def prompt_row(record: Record) -> PromptRow:
         prompt = completed(given, record) if given is not None else with_context("", record)
     if not prompt and given is None:
         raise record.lacks("prompt")
+    if (dialogue := dialogue_prompt(record)) and dialogue[0]["role"] == "system" != as_messages(prompt)[0][
+        "role"
+    ]:
+        converted(Conversion.SYSTEM)
+        prompt = dialogue[:1] + as_messages(prompt)
     if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt = prompt[:-1]  # The policy writes that turn.
     text = given
@@ -45,6 +52,16 @@ def prompt_row(record: Record) -> PromptRow:
         text = longer
     text = text if isinstance(text, str) else None
     return PromptRow(prompt, record.where, record.other_columns(), text, record.template_kwargs())
+
+
+def dialogue_prompt(record: Record) -> list[Message] | None:
+    """For a row that has a whole dialogue beside its `prompt`, what comes before the last assistant turn."""
+    if record.filled("prompt") and record.filled(*DIALOGUE_COLUMNS):
+        with suppress(UserError):  # RL can do without it.
+            turns, _ = _dialogue(record)
+            ends = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+            return turns[: ends[-1]] if ends else turns
+    return None
 
 
 def _has_dialogues(record: Record) -> bool:
@@ -153,6 +170,12 @@ def example_rows(record: Record, judgement: Judgement | None) -> list[Completion
     if is_document(record):
         return [CompletionRow("", [str(record.text_or_messages("text"))], record.where, is_document=True)]
     turns, start = _dialogue(record)
+    for name in record.filled("reasoning", "thinking") if record.strict and start is not None else ():
+        if isinstance(cell := record.cells[name], str) and cell.strip() not in text_of(turns[-1:]):
+            raise record.fault(
+                f"`{name}` might be the completion's reasoning. Set data.columns to "
+                f"{{reasoning_content: {name}}} to train on it, or to {{{name}: null}} to leave it out"
+            )
     if start == len(turns) - 1 and record.messages.is_target(turns[start]):
         row = CompletionRow(_as_prompt(turns[:start], record), [_as_completion(turns[start:])], record.where)
         return [replace(row, template_kwargs=record.template_kwargs())]

@@ -74,6 +74,16 @@ class MessageReader:
             )
         if role != given and not ("from" in turn and given in _SHAREGPT_ROLES):
             converted(Conversion.ROLES)
+        content = _first(turn, *_CONTENT_KEYS)
+        if role == "tool" and isinstance(content, str) and (texts := _unwrapped_results(content)):
+            converted(Conversion.TOOL_CALLS)
+            for result in texts:
+                self._add(
+                    {key: turn[key] for key in turn if key not in _CONTENT_KEYS} | {"content": result}, found
+                )
+            return
+        if isinstance(turn.get("label"), bool):  # A thumb on one turn.
+            turn = {"weight": turn["label"]} | {key: turn[key] for key in turn if key != "label"}
         if len(turn) == 2 and role != _CALL and isinstance(turn.get("content"), str):
             found.append({"role": role, "content": turn["content"]})
             return
@@ -265,3 +275,11 @@ def _without_nulls(schema: Any) -> Any:
         for key, value in schema.items()
         if value is not None or key in ("default", "const")
     }
+
+
+def _unwrapped_results(content: str) -> list[str]:
+    """Hermes' files hold results in tags that the chat template adds again. Empty for any other text."""
+    *blocks, rest = (block.strip() for block in content.split("</tool_response>"))
+    if rest or not all(block.startswith("<tool_response>") for block in blocks):
+        return []
+    return [block.removeprefix("<tool_response>").strip() for block in blocks]

@@ -13,6 +13,10 @@ CONTEXT_COLUMNS = ("context", "passage")
 AMBIGUOUS_COLUMNS = (
     *("question", "instruction", "instructions", "input", "query", "contexts", "passages"),
     *("document", "documents", "article", "paragraph", "story", "background", "choices", "options"),
+    *("sql_context", "schema", "table", "source_text", "transcript", "dialogue", "text"),
+    *(stem + mark for stem in ("", "option_", "choice_") for mark in "abcde"),
+    *(stem + mark for stem in ("option", "choice", "option_", "choice_") for mark in "12345"),
+    *("opa", "opb", "opc", "opd"),
 )
 _BESIDE_PROMPT = frozenset(["history", *SYSTEM_COLUMNS, *AMBIGUOUS_COLUMNS])
 # Two words, or a script that has no spaces.
@@ -67,6 +71,8 @@ def completed(prompt: Prompt, record: Record) -> Prompt:
 
 def _with_system(prompt: Prompt, name: str, record: Record) -> Prompt:
     cell = record[name]
+    if isinstance(cell, list) and not any(_are_messages([parsed(part, record.where)]) for part in cell):
+        cell = {"content": cell}  # Anthropic's blocks of text.
     is_turn = isinstance(cell, dict) and "messages" not in cell
     system = as_messages(
         record.as_text_or_messages(cell | {"role": "system"} if is_turn else cell, name), "system"
@@ -142,6 +148,11 @@ def _check_left_out(name: str, prompt: Prompt, record: Record) -> None:
     if "prompt" in record.columns or not prompt:
         return
     cell, added = record.cells[name], f"[context, {name}]" if record.has_column("context") else name
+    is_letter = len(name) == 1 and not {"a", "b", "c"} <= record.cells.keys()
+    # Alpaca's `text` is the whole example again, in a template.
+    last = as_messages(prompt)[-1]["content"].split("\n\n")[0]
+    if is_letter or (name == "text" and isinstance(cell, str) and _holds(cell, last)):
+        return
     if not (_holds(prompt, *_strings(cell)) or _holds(prompt, *_strings(parsed(cell, record.where)))):
         raise record.fault(
             f"`{name}` might belong to the prompt, which does not hold its text. Set data.columns to "

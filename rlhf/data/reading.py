@@ -14,6 +14,7 @@ from rlhf.data.conversions import Conversion, converted
 from rlhf.data.feedback import Tally, find_judgement, is_liked, rating_column, thumb_or_rating
 from rlhf.data.formats import (
     completion_row,
+    dialogue_prompt,
     example_rows,
     is_document,
     judged_row,
@@ -129,7 +130,7 @@ def grouped(
 ) -> Iterator[Group[Row]]:
     """The usable rows of each record that has any."""
     for record in found:
-        key = None if split_by is None else str(record.named(split_by, "data.split_by"))
+        key: Any = None if split_by is None else str(record.named(split_by, "data.split_by"))
         seen = counts.seen
         try:
             rows = usable(record)
@@ -141,6 +142,8 @@ def grouped(
             counts.drop("cannot be read", str(error).removesuffix("."))
         if rows:
             counts.note_unused(record)
+            if key is None and record.strict and isinstance(rows[0], PromptRow):
+                key = dialogue_prompt(record)  # Then SFT and RL hold out the same rows.
             yield Group(rows, stable_hash(prompt_key(rows[0]) if key is None else key))
 
 

@@ -125,6 +125,10 @@ class Record:
             if cell is not None and plain not in self._renamed and self.columns.get(plain) is None:
                 found[name.strip()] = cell
                 found.setdefault(plain, cell)
+        for name, cell in found.items() if getattr(self._given, "has_decimal_commas", False) else ():
+            if re.fullmatch(r"\s*[-+]?\d+,\d+\s*", str(cell)):
+                converted(Conversion.DECIMAL_COMMAS)
+                found[name] = cell.replace(",", ".")
         return {name: cell for name, cell in found.items() if plain_name(name) != "prompt"}
 
     def unused_columns(self) -> list[str]:
@@ -163,6 +167,8 @@ class Record:
     def as_text_or_messages(self, cell: Any, name: str) -> Prompt:
         if isinstance(cell, str) and _PRINTED_MESSAGES.match(cell) and self._may_be_printed(name):
             cell = self._printed_messages(cell, name)
+        if name in COMPLETION_COLUMNS and type(cell) in (int, float):
+            cell = str(cell)
         if isinstance(cell, dict):
             cell = cell.get("messages") or [cell]
         if isinstance(cell, list):  # `datasets` stores messages of mixed shapes as JSON strings.

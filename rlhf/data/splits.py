@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic
 
@@ -127,6 +127,21 @@ def read_pairs(settings: PairDataSettings, trained: Splits[Any] | None = None) -
     splits = _finish(settings, train, _decided(held, "held-out"), _decided(validation, "validation"))
     splits.agreement.update(annotator_agreement(tallies))
     return splits
+
+
+def without_trained(splits: Splits[Row], trained: list[Any]) -> Splits[Row]:
+    """Without the held-out rows that the starting model was `trained` on, in an earlier stage or run."""
+    if not (trained and splits.held_out and splits.eval):
+        return splits
+    if isinstance(splits.eval[0], PromptRow):
+        trained = [PromptRow(row.prompt, row.where, template_kwargs=row.template_kwargs) for row in trained]
+    others = _singly(trained)
+    if not (unseen := _not_trained_on(_singly(splits.eval), others)):
+        note("The starting model was trained on all the evaluation rows. Give others with data.eval.")
+        return replace(splits, held_out=False)
+    fresh = _keep(unseen, lambda row: row.where not in splits.overlapping)
+    overlapping = splits.overlapping | _overlapping(fresh, "held-out", others)
+    return replace(splits, eval=_rows(unseen), overlapping=overlapping)
 
 
 def _read(found: Iterator[Record], reader: Reader[Row], split_by: str | None = None) -> list[Group[Row]]:

@@ -70,7 +70,7 @@ class Grid:
             )
             *stages, self.variants[label] = plan_stages(variant.model_copy(update={"output": str(home)}))
             self._stages |= {str(stage.output): stage for stage in stages}
-        made = [str(Run(Path(output)).model) for output in self._stages]
+        made = {str(Run(Path(output)).model): stage for output, stage in self._stages.items()}
         first, *others = self.variants.values()
         for recipe in [*self._stages.values(), first]:
             prepare(recipe, made)

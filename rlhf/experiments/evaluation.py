@@ -159,7 +159,7 @@ def _evaluate_reward_model(run: Run, changes: dict[str, Any]) -> dict[str, Any]:
     else:
         rows = read_pairs(start.data)
     with silenced():
-        stage = pipeline.Stage(start, start, made_here=())
+        stage = pipeline.Stage(start, start, made_here={})
 
     from rlhf.trainers.reward import RewardTrainer
 

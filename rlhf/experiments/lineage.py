@@ -1,6 +1,6 @@
 """The runs that a model descends from, and the rows that they trained it on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -68,3 +68,16 @@ def original_splits(run: Run, given: DataSettings) -> Splits[Any] | None:
             if file_identity(name) == run.identity["data"]["train"]:
                 return _READERS[recipe.task](data.model_copy(update={"train": name}))
     return None
+
+
+def trained_before(recipe: LanguageRecipe, planned: Mapping[str, Recipe]) -> list[Any]:
+    """The training rows of the starting model, as far as they are known. `planned` gives a model's stage."""
+    rows: list[Any] = []
+    model = recipe.model
+    with silenced(), suppress(UserError):
+        while isinstance(stage := planned.get(model), LanguageRecipe):
+            rows, model = rows + _READERS[stage.task](stage.data).train, stage.model
+        for run in lineage(model, recipe.start_from):
+            if run.exists and (splits := original_splits(run, recipe.data)):
+                rows += splits.train
+    return rows

@@ -7,6 +7,8 @@ import pytest
 
 import rlhf
 from rlhf.cli import main
+from rlhf.data.splits import read_examples
+from rlhf.recipe.data import DataSettings
 from tests import tiny
 
 SCORED = []
@@ -109,3 +111,29 @@ def test_a_reward_model_is_tested_only_on_pairs_that_it_did_not_train_on(reward_
 
     tiny.write_rows(Path(data["train"]), pairs[::2] * 2)
     assert rlhf.evaluate(run.path)["after"]["held_out"] is None
+
+
+def test_a_runs_own_figures_leave_out_what_its_starting_model_was_trained_on(recipe, base_model, tmp_path):
+    examples = tiny.write_rows(
+        tmp_path / "sft.jsonl", [{"prompt": text, "completion": "a"} for text in PROMPTS]
+    )
+    sft = {"task": "sft", "model": base_model, "data": {"train": examples, "held_out": 0.15}, "steps": 1}
+    run = rlhf.train(recipe, stages={"sft": sft}, model="stage:sft", batch_size=2)
+    unseen = {row.prompt for row in read_examples(DataSettings(**sft["data"])).eval}
+    assert logged(run, "eval") == unseen and run.summary["eval"]["after"]["held_out"]
+
+    later = rlhf.trainer(recipe, {"data.held_out": 0.6}, model=str(run.model), output=tmp_path / "later")
+    assert later.evaluate()["rows"] == len(unseen)
+    sft["data"]["held_out"] = 0
+    run = rlhf.train(recipe, stages={"sft": sft}, model="stage:sft", batch_size=2, output=tmp_path / "all")
+    assert run.summary["eval"]["after"]["held_out"] is False
+
+
+def test_a_run_whose_extension_was_stopped_is_evaluated_as_it_finished(recipe, monkeypatch, capsys):
+    run = rlhf.train(recipe, batch_size=2)
+    expected = evaluated(run)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("rlhf.trainers.policy.PolicyTrainer.training_step", lambda _: 1 / 0)
+        rlhf.train(recipe, batch_size=2, steps=2)
+    assert not run.finished and evaluated(run) == expected
+    assert "its model of step 1" in capsys.readouterr().err
