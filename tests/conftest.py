@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -14,6 +15,10 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # Tiny models only lose time to threads.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each run ends with a collection, which would walk through all of torch again.
 
 
 @pytest.fixture(scope="session")

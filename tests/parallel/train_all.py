@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import rlhf
+import rlhf.parallel.fsdp
+import rlhf.trainers.policy
 from rlhf.parallel.collectives import gather
 from rlhf.parallel.process_group import leave
 from rlhf.trainers import language
@@ -33,7 +35,7 @@ def noting_shares(train):
 
 if __name__ == "__main__":
     TrainingLoop.train = noting_shares(TrainingLoop.train)
-    gc.freeze()  # Each run ends with a collection, which would walk through all of torch again.
+    gc.freeze()  # As in conftest.py.
     for recipe in json.loads(Path(sys.argv[1]).read_text()):
         rlhf.train(recipe)
     leave()
