@@ -6,10 +6,11 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from rlhf.models.checks import passes_check
 from rlhf.terminal import note
 
 Step = Callable[[], tuple[Tensor, ...]]
-"""It reads only tensors that stay in place, and gives the same result when it is run twice."""
+"""It reads only tensors that stay in place, and gives the same results twice. The last are its states."""
 
 
 class Graphs:
@@ -37,24 +38,27 @@ class Graphs:
 
     def _record(self, step: Step, rows: int) -> None:
         # A capture that fails leaves CUDA unsafe to go on with, so its usual cause is ruled out first.
-        if _synchronises(step):
+        expected, synchronises = _run_plainly(step)
+        if synchronises:
             self._can_record = False
             note("CUDA graphs are not used: this model waits for the GPU in the middle of a step.")
             return
         pool = next((graph.pool() for graph, _ in self.recorded.values()), None)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
             results = step()
-        self.recorded[rows] = graph, results
+        graph.replay()
+        self._can_record = passes_check("Replaying the decode step", lambda: results[-1], expected[-1])
+        self.recorded = self.recorded | {rows: (graph, results)} if self._can_record else {}
 
 
-def _synchronises(step: Step) -> bool:
-    """Running it also compiles its kernels, which a capture could not do."""
+def _run_plainly(step: Step) -> tuple[tuple[Tensor, ...], bool]:
+    """Its results, and whether it synchronised. This also compiles its kernels, which a capture cannot."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            step()
+            results = step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    return results, any("called a synchronizing" in str(warning.message) for warning in caught)

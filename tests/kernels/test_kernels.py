@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from rlhf.kernels import elementwise, logits, paged_attention
+from rlhf.kernels import check_logit_kernels, elementwise, logits, paged_attention
 
 # The interpreter has no bf16.
 DTYPES = {torch.float32: 1e-5, torch.float16: 2e-3} | (
@@ -102,3 +102,10 @@ def test_paged_attention_over_scattered_slots(gpu, monkeypatch, dtype, window, s
         scores = 0.3 * torch.einsum("hd,khd->hk", query[row].double(), keys)
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         assert_near(found[row], torch.einsum("hk,khd->hd", scores.softmax(dim=1), values), dtype)
+
+
+def test_the_first_use_of_the_logit_kernels_catches_a_wrong_one(gpu, monkeypatch):
+    check_logit_kernels(gpu)
+    monkeypatch.setattr(logits, "logits_gradient", lambda given, *_: -given.softmax(dim=1))
+    with pytest.raises(AssertionError):
+        check_logit_kernels(gpu)
