@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each run ends with a collection, which would walk through all of torch again.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or else Triton reports its objects as leaked.
+
+
 @pytest.fixture(scope="session")
 def base_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("base"), "gpt2")
