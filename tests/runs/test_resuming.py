@@ -113,10 +113,10 @@ def test_sigkill_at_random_moments_changes_nothing(policy_recipe, tmp_path):
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     with (tmp_path / "out").open("w") as out:
         finish(
-            start(ROOT / "scripts" / "kill_and_resume.py", tmp_path / "recipe.yaml", "--kills=8", stdout=out)
+            start(ROOT / "scripts" / "kill_and_resume.py", tmp_path / "recipe.yaml", "--kills=12", stdout=out)
         )
     outcome = json.loads((tmp_path / "out").read_text())
-    assert outcome["identical"] and outcome["kills"] >= 4
+    assert outcome["identical"] and outcome["kills"] >= 6
 
 
 REPLAY = {"random_steps": 200, "batch_size": 8, "buffer_size": 220, "updates_per_step": 0.15}
