@@ -16,14 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlhf.core.presets import CustomSettings
 from rlhf.data.conversions import Conversion, recording
-from rlhf.data.splits import (
-    Splits,
-    read_decided_pairs,
-    read_examples,
-    read_pairs,
-    read_prompts,
-    without_trained,
-)
+from rlhf.data.splits import READERS, Splits, without_trained
 from rlhf.errors import UserError
 from rlhf.experiments.lineage import trained_before
 from rlhf.hub import pin_revisions
@@ -316,14 +309,13 @@ def prepare(recipe: Recipe, made_here: Mapping[str, Recipe]) -> Prepared:
     template = recipe.chat.template
     if template is not None and not is_template_source(template) and not Path(template).is_file():
         raise UserError(f"chat.template: there is no file {template}.")
-    unseen = partial(without_trained, trained=trained_before(recipe, made_here))
+    rows = without_trained(READERS[recipe.task](recipe.data), trained_before(recipe, made_here))
     if isinstance(recipe, PolicyRecipe):
-        return _prepare_policy(recipe, unseen(read_prompts(recipe.data)))
+        return _prepare_policy(recipe, rows)
     if isinstance(recipe, SupervisedRecipe):
-        read: Any = read_decided_pairs if recipe.task == "dpo" else read_examples
-        return _prepare_supervised(recipe, unseen(read(recipe.data)))
+        return _prepare_supervised(recipe, rows)
     assert isinstance(recipe, RewardRecipe)
-    return _prepare_reward(recipe, unseen(read_pairs(recipe.data)))
+    return _prepare_reward(recipe, rows)
 
 
 def _prepare_reward(recipe: RewardRecipe, pairs: Splits[Any]) -> Prepared:

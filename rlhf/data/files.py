@@ -120,12 +120,9 @@ def _unwrapped(value: Any, where: str, known: Collection[str]) -> Any:
     def is_row(item: Any) -> bool:
         return isinstance(item, dict) and any(plain_name(key) in known for key in item)
 
-    if is_row(value) and all(
-        isinstance(cells, dict) and cells and "".join(cells).isdecimal() for cells in value.values()
-    ):
-        indices = dict.fromkeys(chain.from_iterable(value.values()))  # pandas' default: by column, then row.
-        return [{name: cells.get(index) for name, cells in value.items()} for index in indices]
-    if not isinstance(value, dict) or is_row(value):
+    if is_row(value):
+        return _by_row(value) if all(map(_is_pandas_column, value.values())) else value
+    if not isinstance(value, dict):
         return value
     inner = value | {
         f"{key}.{name}": item
@@ -142,6 +139,16 @@ def _unwrapped(value: Any, where: str, known: Collection[str]) -> Any:
             f"{where}: {', '.join(lists)} each hold a list of rows. Save each in a separate file."
         )
     return inner[lists[0]] if lists else value
+
+
+def _is_pandas_column(cells: Any) -> bool:
+    return isinstance(cells, dict) and "".join(cells).isdecimal()
+
+
+def _by_row(columns: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """From pandas' default layout, which is by column and then by row."""
+    indices = dict.fromkeys(chain.from_iterable(columns.values()))
+    return [{name: cells.get(index) for name, cells in columns.items()} for index in indices]
 
 
 def _text(lines: Iterator[str], path: Path, known: Collection[str], decoder: json.JSONDecoder) -> Records:

@@ -40,9 +40,8 @@ def prompt_row(record: Record) -> PromptRow:
         prompt = completed(given, record) if given is not None else with_context("", record)
     if not prompt and given is None:
         raise record.lacks("prompt")
-    if (dialogue := dialogue_prompt(record)) and dialogue[0]["role"] == "system" != as_messages(prompt)[0][
-        "role"
-    ]:
+    dialogue = dialogue_prompt(record)
+    if dialogue and dialogue[0]["role"] == "system" and as_messages(prompt)[0]["role"] != "system":
         converted(Conversion.SYSTEM)
         prompt = dialogue[:1] + as_messages(prompt)
     if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":

@@ -74,8 +74,7 @@ class MessageReader:
             )
         if role != given and not ("from" in turn and given in _SHAREGPT_ROLES):
             converted(Conversion.ROLES)
-        content = _first(turn, *_CONTENT_KEYS)
-        if role == "tool" and isinstance(content, str) and (texts := _unwrapped_results(content)):
+        if role == "tool" and (texts := _unwrapped_results(_first(turn, *_CONTENT_KEYS))):
             converted(Conversion.TOOL_CALLS)
             for result in texts:
                 self._add(
@@ -277,8 +276,10 @@ def _without_nulls(schema: Any) -> Any:
     }
 
 
-def _unwrapped_results(content: str) -> list[str]:
-    """Hermes' files hold results in tags that the chat template adds again. Empty for any other text."""
+def _unwrapped_results(content: Any) -> list[str]:
+    """Hermes' files hold results in tags that the chat template adds again. Empty for anything else."""
+    if not isinstance(content, str):
+        return []
     *blocks, rest = (block.strip() for block in content.split("</tool_response>"))
     if rest or not all(block.startswith("<tool_response>") for block in blocks):
         return []

@@ -76,6 +76,10 @@ class Pair:
 Row = TypeVar("Row", PromptRow, Pair, CompletionRow)
 
 
+def prompt_only(row: PromptRow | Pair | CompletionRow) -> PromptRow:
+    return PromptRow(row.prompt, row.where, template_kwargs=row.template_kwargs)
+
+
 def text_only(row: Row) -> Row | None:
     """Without template variables, reasoning fields, tool calls and tool results. None if nothing is left."""
 

@@ -24,8 +24,16 @@ from rlhf.data.reading import (
     stable_hash,
 )
 from rlhf.data.record import Record
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, as_messages, feedback_kind, written_text
-from rlhf.data.rows import Row as Row
+from rlhf.data.rows import (
+    CompletionRow,
+    Pair,
+    PromptRow,
+    Row,
+    as_messages,
+    feedback_kind,
+    prompt_only,
+    written_text,
+)
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings, PairDataSettings, SftDataSettings
@@ -129,12 +137,21 @@ def read_pairs(settings: PairDataSettings, trained: Splits[Any] | None = None) -
     return splits
 
 
+READERS: dict[str, Callable[[Any], Splits[Any]]] = {
+    "policy": read_prompts,
+    "sft": read_examples,
+    "dpo": read_decided_pairs,
+    "reward": read_pairs,
+}
+"""By task. Each takes the recipe's `data`."""
+
+
 def without_trained(splits: Splits[Row], trained: list[Any]) -> Splits[Row]:
     """Without the held-out rows that the starting model was `trained` on, in an earlier stage or run."""
     if not (trained and splits.held_out and splits.eval):
         return splits
     if isinstance(splits.eval[0], PromptRow):
-        trained = [PromptRow(row.prompt, row.where, template_kwargs=row.template_kwargs) for row in trained]
+        trained = list(map(prompt_only, trained))
     others = _singly(trained)
     if not (unseen := _not_trained_on(_singly(splits.eval), others)):
         note("The starting model was trained on all the evaluation rows. Give others with data.eval.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlhf import pipeline
-from rlhf.data.rows import Prompt, PromptRow, as_messages
+from rlhf.data.rows import Prompt, PromptRow, as_messages, prompt_only
 from rlhf.data.splits import (
     Splits,
     read_held_out_prompts,
@@ -210,9 +210,7 @@ class History:
             return
         keys = run.identity
         if splits := original_splits(run, given):
-            self.trained += (
-                PromptRow(row.prompt, row.where, template_kwargs=row.template_kwargs) for row in splits.train
-            )
+            self.trained += map(prompt_only, splits.train)
         else:
             prompts, count = _logged_prompts(run, "train")
             self.logged |= prompts

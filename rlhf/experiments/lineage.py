@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.splits import Splits, read_decided_pairs, read_examples, read_pairs, read_prompts
+from rlhf.data.splits import READERS, Splits
 from rlhf.errors import UserError
 from rlhf.recipe.data import DataSettings
 from rlhf.recipe.loading import load_recipe
@@ -14,13 +14,6 @@ from rlhf.recipe.stages import plan_stages
 from rlhf.runs.folder import Run
 from rlhf.runs.identity import file_identity
 from rlhf.terminal import silenced
-
-_READERS: dict[str, Any] = {
-    "policy": read_prompts,
-    "sft": read_examples,
-    "dpo": read_decided_pairs,
-    "reward": read_pairs,
-}
 
 
 def run_at(path: Path) -> Run | None:
@@ -66,7 +59,7 @@ def original_splits(run: Run, given: DataSettings) -> Splits[Any] | None:
             data = data.model_copy(update={"eval": None, "eval_split": None, "held_out": 0})
         for name in filter(None, dict.fromkeys([data.train, given.train, given.eval])):
             if file_identity(name) == run.identity["data"]["train"]:
-                return _READERS[recipe.task](data.model_copy(update={"train": name}))
+                return READERS[recipe.task](data.model_copy(update={"train": name}))
     return None
 
 
@@ -76,7 +69,7 @@ def trained_before(recipe: LanguageRecipe, planned: Mapping[str, Recipe]) -> lis
     model = recipe.model
     with silenced(), suppress(UserError):
         while isinstance(stage := planned.get(model), LanguageRecipe):
-            rows, model = rows + _READERS[stage.task](stage.data).train, stage.model
+            rows, model = rows + READERS[stage.task](stage.data).train, stage.model
         for run in lineage(model, recipe.start_from):
             if run.exists and (splits := original_splits(run, recipe.data)):
                 rows += splits.train

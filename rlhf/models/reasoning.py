@@ -61,6 +61,8 @@ class ReasoningFormat:
 
     def without_blocks(self, text: str) -> str | None:
         """None if one is unfinished."""
+        if self.opening not in text:
+            return text
         kept, opening = "", re.compile(rf"^[ \t]*{re.escape(self.opening)}", re.MULTILINE)
         while found := opening.search(text):
             _, closing, after = text[found.end() :].partition(self.closing)

@@ -47,15 +47,14 @@ def exact_answer(
     completions: list[Completion], answer: list[Any], final_answers: list[str | None] | None = None
 ) -> list[float | None]:
     """1 if the completion's final answer is the row's. It does not apply to a row without one."""
+
+    def score(text: str | None, golds: list[str]) -> float | None:
+        if not golds:
+            return None
+        return NoAnswer() if text is None else float(any(is_correct(text, gold) for gold in golds))
+
     rows = zip(answers_of(completions, final_answers), map(gold_answers, answer), strict=True)
-    return [
-        None
-        if not golds
-        else NoAnswer()
-        if text is None
-        else float(any(is_correct(text, gold) for gold in golds))
-        for text, golds in rows
-    ]
+    return [score(text, golds) for text, golds in rows]
 
 
 def answers_of(completions: list[Completion], final_answers: list[str | None] | None) -> list[str | None]:

@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple
 from rlhf.data.conversions import Conversion, converted
 from rlhf.data.cursor import DataCursor
 from rlhf.data.reading import RowCounts
-from rlhf.data.rows import CompletionRow, Pair, PromptRow, text_of, text_only
-from rlhf.data.splits import Row, Splits
+from rlhf.data.rows import CompletionRow, Pair, PromptRow, Row, text_of, text_only
+from rlhf.data.splits import Splits
 from rlhf.errors import UserError
 from rlhf.models.chat import REASONING_NOT_SCORED, Fitted, Renderer, RowRefused
 from rlhf.models.loading import context_length, load_config, load_tokenizer
